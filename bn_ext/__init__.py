@@ -1,0 +1,30 @@
+"""Batch normalization for PyTorch on fused CPU and CUDA kernels."""
+
+from .autograd import BatchNormFunction
+from .conversion import convert, revert
+from .dispatch import explain
+from .functional import batch_norm
+from .layers import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    LazyBatchNorm1d,
+    LazyBatchNorm2d,
+    LazyBatchNorm3d,
+    SyncBatchNorm,
+)
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "BatchNormFunction",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "SyncBatchNorm",
+    "batch_norm",
+    "convert",
+    "explain",
+    "revert",
+]

@@ -1,0 +1,98 @@
+// One call, as the binding hands it to a backend. Everything in it has been checked.
+//
+// Both directions have one skeleton: reduce the elements to a few numbers a channel, finalize
+// those into coefficients, and apply the coefficients to each element.
+#pragma once
+
+#include "core/scalar.h"
+
+namespace bn {
+
+// An operand seen as (samples, channels, length), with strides in elements. Absent if null.
+struct View {
+  char* data;
+  Index sample_stride, channel_stride, position_stride;
+};
+
+// One number a channel, or for `lengths` one a sample. Absent if null.
+struct Series {
+  char* data;
+  Index stride;
+};
+
+// Backward writes the input's gradient to kOutput. The mask is bytes, with channel stride 0.
+enum Operand { kInput, kResidual, kGradOutput, kMask, kOutput, kGradResidual, kOperandCount };
+
+enum class Activation { kNone, kRelu, kLeakyRelu, kSilu, kGelu };
+
+// Where the totals come from: the statistics in forward, the gradient sums in backward.
+enum class Source {
+  kBatch,    // reduce the elements
+  kRunning,  // the running statistics; backward then needs no sums
+  kStored,   // an earlier call left them in `statistics` or `gradient_sums`
+};
+
+struct Running {
+  Series mean, variance;
+  int64_t* counter;
+  double momentum;
+  bool cumulative;            // weigh each batch by 1 / counter, in place of momentum
+  bool update;                // false: only read them
+  bool stand_in_for_singles;  // normalize a group of one value with them
+};
+
+struct Problem {
+  bool backward;
+  Source source;
+  Index samples, channels, length;
+  Index groups, group_samples;  // ghost batches; the last may be shorter
+  Dtype dtype, parameter_dtype;
+  View operands[kOperandCount];
+  Series lengths;  // int64; stands in for the mask
+  Series weight, bias, grad_weight, grad_bias;
+  Running running;
+  double eps;
+  Activation activation;
+  double negative_slope;
+  // (groups, 3, channels): count, mean and biased variance. A count of 0 marks statistics that do
+  // not depend on the input.
+  double* statistics;
+  // (groups, 2, channels): the sums of the gradient, and of its product with the centered input.
+  double* gradient_sums;
+  // (ranks, 3, channels): the statistics of every process, for settling to merge.
+  const double* rank_statistics;
+  Index ranks;
+
+  BN_INLINE bool has(int operand) const { return operands[operand].data != nullptr; }
+  BN_INLINE bool masked() const { return has(kMask) || lengths.data; }
+  BN_INLINE bool reduces() const { return source == Source::kBatch; }
+  BN_INLINE bool applies() const { return has(kOutput) || has(kGradResidual); }
+  BN_INLINE bool has_extras() const {
+    return masked() || has(kResidual) || has(kGradResidual) || activation != Activation::kNone;
+  }
+  // Whether reducing is followed by a step over all groups: see core/conclude.h.
+  BN_INLINE bool concludes() const {
+    return reduces() && (backward ? grad_weight.data || grad_bias.data : running.update);
+  }
+  BN_INLINE Index elements() const { return samples * channels * length; }
+  BN_INLINE Index group_end(Index group) const {
+    return smaller(samples, (group + 1) * group_samples);
+  }
+};
+
+// Neighbouring channels of one group: the unit that is reduced, finalized and applied together.
+struct Strip {
+  Index group, first;
+  int size;
+};
+
+// Whether some operand keeps its channels closer together than its positions.
+BN_INLINE bool has_channels_last_operand(const Problem& problem) {
+  bool found = false;
+  for (const View& view : problem.operands) {
+    found |= view.data && 0 < view.channel_stride && view.channel_stride < view.position_stride;
+  }
+  return found && problem.channels > 1;
+}
+
+}  // namespace bn

@@ -1,0 +1,150 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <stdexcept>
+
+#include "core/conclude.h"
+#include "cpu/kernels.h"
+#include "cpu/pages.h"
+
+namespace bn::cpu {
+namespace {
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA has F16C and BMI2 as well.
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq")) {
+    found.push_back(&avx512::kKernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back(&avx2::kKernels);
+  }
+#endif
+  found.push_back(&portable::kKernels);
+  return found;
+}
+
+std::atomic<const Kernels*> chosen_kernels{runnable_kernels().front()};
+
+int max_threads(const ThreadPool& pool) {
+  uint32_t count = 1;
+  pool.get_num_threads(&count);
+  return int(count);
+}
+
+// Calls body(range) with each thread's share of the tasks.
+template <class Body>
+void divide(const ThreadPool& pool, Index tasks, Index threads, Body body) {
+  threads = std::min(threads, tasks);
+  if (threads <= 1) return body(Range{0, tasks});
+  auto run_shares = [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) body(share(tasks, threads, part));
+  };
+  const auto trampoline = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(run_shares)*>(context))(begin, end);
+  };
+  if (pool.parallel_for(0, threads, 1, trampoline, &run_shares) != 0) {
+    throw std::runtime_error("bn_ext: a CPU worker thread failed");
+  }
+}
+
+// Too large for the stack of a small thread, and too slow to allocate for each call.
+void* thread_scratch(size_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(ceil_div(bytes, sizeof(Line)));
+  return lines.data();
+}
+
+std::vector<char> mask_from_lengths(const Problem& problem) {
+  std::vector<char> mask(problem.samples * problem.length + 1);
+  for (Index sample = 0; sample < problem.samples; ++sample) {
+    const auto valid = read_element<int64_t>(problem.lengths.data, sample * problem.lengths.stride);
+    std::fill_n(&mask[sample * problem.length], std::clamp<Index>(valid, 0, problem.length), 1);
+  }
+  return mask;
+}
+
+Plan plan_with(const Kernels& kernels, const Problem& problem, int threads) {
+  const int lanes = kernels.vector_bytes / (problem.dtype == Dtype::kFloat64 ? 8 : 4);
+  return make_plan(problem, lanes, threads);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+std::string instruction_set() { return chosen_kernels.load()->name; }
+
+void use_instruction_set(const std::string& name) {
+  std::string choices;
+  for (const Kernels* kernels : runnable_kernels()) {
+    if (name == kernels->name) return chosen_kernels.store(kernels);
+    choices += std::string(choices.empty() ? "" : ", ") + kernels->name;
+  }
+  throw std::invalid_argument("'" + name + "' is not among this processor's: " + choices);
+}
+
+Plan plan_for(const Problem& problem, int max_threads) {
+  return plan_with(*chosen_kernels, problem, max_threads);
+}
+
+void run(Problem problem, const ThreadPool& pool) {
+  std::vector<char> mask;
+  if (problem.lengths.data) {
+    mask = mask_from_lengths(problem);
+    problem.operands[kMask] = {mask.data(), problem.length, 0, 1};
+  }
+  std::unique_ptr<double[]> gradient_sums, partials;
+  if (problem.backward && problem.reduces() && !problem.gradient_sums) {
+    gradient_sums.reset(problem.gradient_sums = new double[problem.groups * 2 * problem.channels]);
+  }
+  const Kernels& kernels = *chosen_kernels;
+  const Plan plan = plan_with(kernels, problem, max_threads(pool));
+  const Index strips = problem.groups * plan.strips;
+  if (!plan.whole_strips && problem.reduces()) {
+    partials.reset(new double[problem.groups * plan.slabs * 3 * problem.channels]);
+  }
+  prefer_huge_pages(problem, kOutput);
+  prefer_huge_pages(problem, kGradResidual);
+
+  const Job job{problem, plan, partials.get()};
+  const auto run_phase = [&](auto phase, Index tasks) {
+    divide(pool, tasks, plan.threads,
+           [&](Range own) { phase(job, own, thread_scratch(kernels.scratch_bytes)); });
+  };
+  if (plan.whole_strips) {
+    run_phase(kernels.finish_strips, strips);
+  } else {
+    if (problem.reduces()) run_phase(kernels.reduce_slabs, strips * plan.slabs);
+    run_phase(kernels.apply_slabs, strips * plan.slabs);
+  }
+  if (problem.concludes()) conclude(problem, pool);
+}
+
+void conclude(const Problem& problem, const ThreadPool& pool) {
+  // This many channels and groups take about as long as waking a thread.
+  constexpr Index kThreadEntries = 2048;
+  const Index entries = problem.channels * problem.groups;
+  const Index threads = std::min<Index>(entries / kThreadEntries, max_threads(pool));
+  const Kernels& kernels = *chosen_kernels;
+  int64_t counter = 0;
+  divide(pool, problem.channels, threads, [&](Range channels) {
+    const int64_t after = kernels.conclude(problem, channels);
+    if (channels.begin == 0) counter = after;
+  });
+  write_counter(problem.running, counter);
+}
+
+}  // namespace bn::cpu

@@ -1,0 +1,37 @@
+// What each instruction set's build of the kernels offers.
+#pragma once
+
+#include "cpu/plan.h"
+
+namespace bn::cpu {
+
+// What the threads of one call share.
+struct Job {
+  const Problem& problem;
+  const Plan& plan;
+  double* partials;  // (groups * slabs, 3, channels), when threads share strips
+};
+
+struct Kernels {
+  const char* name;
+  int vector_bytes;
+  size_t scratch_bytes;  // what a thread's `scratch` must hold, aligned to 64 bytes
+  // Strips are numbered through all groups, and slabs through all strips.
+  void (*finish_strips)(const Job&, Range strips, void* scratch);
+  void (*reduce_slabs)(const Job&, Range slabs, void* scratch);
+  void (*apply_slabs)(const Job&, Range slabs, void* scratch);
+  // Returns the counter's new value.
+  int64_t (*conclude)(const Problem&, Range channels);
+};
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace bn::cpu

@@ -1,0 +1,163 @@
+// The inner loops: reduce and apply, over one tile in columns or in planes.
+#include "cpu/pass.h"
+
+namespace bn::cpu::BN_ISA {
+namespace {
+
+template <class T>
+BN_INLINE ElementCoefficients<Vector<T>> of_columns(const TileCoefficients<T>& k, Index column) {
+  return {load<T>(k[kCenter] + column), load<T>(k[kScale] + column), load<T>(k[kShift] + column),
+          load<T>(k[kSlope] + column), load<T>(k[kOffset] + column)};
+}
+
+template <class T>
+BN_INLINE ElementCoefficients<Vector<T>> of_channel(const TileCoefficients<T>& k, int channel) {
+  return {broadcast(k[kCenter][channel]), broadcast(k[kScale][channel]),
+          broadcast(k[kShift][channel]), broadcast(k[kSlope][channel]),
+          broadcast(k[kOffset][channel])};
+}
+
+template <int kCount>
+using Count = std::integral_constant<int, kCount>;
+
+// Calls body(first, count) for whole blocks of kBlock, then for what is left, one at a time.
+template <int kBlock, class Body>
+BN_INLINE void for_each_block(Index total, Body body) {
+  Index first = 0;
+  if constexpr (kBlock > 1) {
+    for (; first + kBlock <= total; first += kBlock) body(first, Count<kBlock>{});
+  }
+  for (; first < total; ++first) body(first, Count<1>{});
+}
+
+template <class P, class T = typename P::T>
+void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
+  const P pass(tile);
+  const Index width = tile.width;
+  // Several rows at a time share the loads of the coefficients and the sums.
+  for_each_block<4>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+    for_each_vector<T>(0, width, [&](Index column, auto extent) BN_LAMBDA_INLINE {
+      const auto k = of_columns(coefficients, column);
+      VectorSums<T> block{};
+      for (int i = 0; i < rows; ++i) {
+        pass.prefetch(row + i + 4, column);
+        pass.accumulate(row + i, column, extent, k, block);
+      }
+      store<T>(sums.first + column, load<T>(sums.first + column) + block.first);
+      store<T>(sums.second + column, load<T>(sums.second + column) + block.second);
+      if (P::kCounts) store<T>(sums.count + column, load<T>(sums.count + column) + block.count);
+    });
+  });
+}
+
+template <class P, class T = typename P::T>
+void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
+  const P pass(tile);
+  const Index width = tile.width;
+  for_each_block<1>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+    for_each_vector<T>(0, width, [&](Index column, auto extent) BN_LAMBDA_INLINE {
+      const auto k = of_columns(coefficients, column);
+      for (int i = 0; i < rows; ++i) pass.apply(row + i, column, extent, k);
+    });
+  });
+}
+
+template <class P, class T = typename P::T>
+void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
+  const Index rows = tile.rows, width = tile.width;
+  for (int channel = 0; channel < tile.channels; ++channel) {
+    const P pass(tile, channel);
+    const auto k = of_channel(coefficients, channel);
+    VectorSums<T> total{};
+    for (Index row = 0; row < rows; ++row) {
+      // Short sums that start from zero overlap in the pipeline, and round less.
+      const auto add = [&](Index column, auto extent, auto vectors) BN_LAMBDA_INLINE {
+        VectorSums<T> block{};
+        for (int i = 0; i < vectors; ++i) {
+          pass.prefetch(row + 1, column + i * kLanes<T>);
+          pass.accumulate(row, column + i * kLanes<T>, extent, k, block);
+        }
+        total = {total.count + block.count, total.first + block.first, total.second + block.second};
+      };
+      for_each_block<4>(width / kLanes<T>, [&](Index vector, auto vectors) BN_LAMBDA_INLINE {
+        add(vector * kLanes<T>, Whole{}, vectors);
+      });
+      if (const int rest = width % kLanes<T>) add(width - rest, Part{rest}, Count<1>{});
+    }
+    if (P::kCounts) sums.count[channel] = sum_lanes<T>(total.count);
+    sums.first[channel] = sum_lanes<T>(total.first);
+    sums.second[channel] = sum_lanes<T>(total.second);
+  }
+}
+
+template <class P, class T = typename P::T>
+void apply_planes(const Tile& tile, const TileCoefficients<T>& coefficients) {
+  const Index rows = tile.rows, width = tile.width;
+  const int channels = tile.channels;
+  for (Index row = 0; row < rows; ++row) {
+    for (int channel = 0; channel < channels; ++channel) {
+      const P pass(tile, channel);
+      const auto k = of_channel(coefficients, channel);
+      for_each_vector<T>(0, width, [&](Index column, auto extent) BN_LAMBDA_INLINE {
+        pass.apply(row, column, extent, k);
+      });
+    }
+  }
+}
+
+template <class Reducing, class Applying = Reducing>
+TileKernels<typename Reducing::T> loops_of(Layout layout) {
+  if (layout == Layout::kPlanes) return {reduce_planes<Reducing>, apply_planes<Applying>};
+  return {reduce_columns<Reducing>, apply_columns<Applying>};
+}
+
+template <class S, bool kBackward, Activation kActivation>
+TileKernels<Compute<S>> loops_with_extras(const Problem& problem, Layout layout) {
+  using Full = Pass<S, kBackward, true, kActivation>;
+  // Without an activation in backward, only a mask has a say in the reduction.
+  if constexpr (kBackward && kActivation != Activation::kNone) {
+    return loops_of<Full>(layout);
+  } else {
+    return problem.masked() ? loops_of<Pass<S, kBackward, true>, Full>(layout)
+                            : loops_of<Pass<S, kBackward, false>, Full>(layout);
+  }
+}
+
+template <class S, bool kBackward>
+TileKernels<Compute<S>> loops_in_direction(const Problem& problem, Layout layout) {
+  if (!problem.has_extras()) return loops_of<Pass<S, kBackward, false>>(layout);
+  switch (problem.activation) {
+    case Activation::kRelu:
+      return loops_with_extras<S, kBackward, Activation::kRelu>(problem, layout);
+    case Activation::kLeakyRelu:
+      return loops_with_extras<S, kBackward, Activation::kLeakyRelu>(problem, layout);
+    case Activation::kSilu:
+      return loops_with_extras<S, kBackward, Activation::kSilu>(problem, layout);
+    case Activation::kGelu:
+      return loops_with_extras<S, kBackward, Activation::kGelu>(problem, layout);
+    default:
+      return loops_with_extras<S, kBackward, Activation::kNone>(problem, layout);
+  }
+}
+
+template <class S>
+TileKernels<Compute<S>> loops_for(const Problem& problem, Layout layout) {
+  return problem.backward ? loops_in_direction<S, true>(problem, layout)
+                          : loops_in_direction<S, false>(problem, layout);
+}
+
+}  // namespace
+
+template <>
+TileKernels<float> select_kernels(const Problem& problem, Layout layout) {
+  if (problem.dtype == Dtype::kFloat16) return loops_for<Float16>(problem, layout);
+  if (problem.dtype == Dtype::kBFloat16) return loops_for<BFloat16>(problem, layout);
+  return loops_for<float>(problem, layout);
+}
+
+template <>
+TileKernels<double> select_kernels(const Problem& problem, Layout layout) {
+  return loops_for<double>(problem, layout);
+}
+
+}  // namespace bn::cpu::BN_ISA

@@ -1,0 +1,131 @@
+// What forward and backward do with one vector of a tile. Masks, residuals and activations only
+// change how it is loaded and stored.
+#pragma once
+
+#include "core/element.h"
+#include "cpu/tile.h"
+#include "cpu/vector_math.h"
+
+namespace bn::cpu::BN_ISA {
+
+template <class T>
+struct VectorSums {
+  Vector<T> count, first, second;
+};
+
+template <class S, bool kIsBackward, bool kExtras, Activation kActivation = Activation::kNone>
+class Pass {
+ public:
+  using Storage = S;
+  using T = Compute<S>;
+  using V = Vector<T>;
+  using Factors = ElementCoefficients<V>;
+  static constexpr bool kBackward = kIsBackward;
+  // Whether `accumulate` counts. Without a mask the count follows from the tile's shape.
+  static constexpr bool kCounts = kExtras && !kBackward;
+  // Loops around a transcendental function gain nothing from unrolling.
+  static constexpr bool kLight = kActivation != Activation::kSilu && kActivation != Activation::kGelu;
+
+  BN_INLINE explicit Pass(const Tile& tile, Index channel = 0)
+      : one_flag_a_row_(tile.one_flag_a_row), negative_slope_(T(tile.negative_slope)) {
+#pragma GCC unroll 8
+    for (int operand = 0; operand < kOperandCount; ++operand) {
+      data_[operand] = tile.data[operand] + channel * tile.channel_bytes[operand];
+      row_bytes_[operand] = tile.row_bytes[operand];
+    }
+  }
+
+  template <class Extent>
+  BN_INLINE void accumulate(Index row, Index column, Extent extent, const Factors& k,
+                            VectorSums<T>& sums) const {
+    V deviation = read(kInput, row, column, extent) - k.center;
+    V term = kBackward ? gradient(row, column, extent, deviation, k) : deviation;
+    if constexpr (kExtras || std::is_same_v<Extent, Part>) {
+      const Integers<T> valid = flags(row, column, extent);
+      deviation = keep(valid, deviation);
+      term = keep(valid, term);
+      if constexpr (kCounts) sums.count += keep(valid, broadcast(T(1)));
+    }
+    sums.first += term;
+    sums.second = Math::mul_add(term, deviation, sums.second);
+  }
+
+  template <class Extent>
+  BN_INLINE void apply(Index row, Index column, Extent extent, const Factors& k) const {
+    const V deviation = read(kInput, row, column, extent) - k.center;
+    const auto write = [&](Operand operand, V values) BN_LAMBDA_INLINE {
+      if (kExtras && !data_[operand]) return;
+      if (kExtras && data_[kMask]) values = keep(flags(row, column, extent), values);
+      store<S>(at(operand, row, column), values, extent);
+    };
+    if constexpr (kBackward) {
+      const V incoming = gradient(row, column, extent, deviation, k);
+      write(kOutput, Formula::grad_input(incoming, deviation, k));
+      if constexpr (kExtras) write(kGradResidual, incoming);
+    } else {
+      const V z = pre_activation(row, column, extent, deviation, k);
+      write(kOutput, Formula::activate(kActivation, z, negative_slope_));
+    }
+  }
+
+  // Asks for the inputs at a place that will be read soon. It may lie outside the tensor.
+  BN_INLINE void prefetch(Index row, Index column) const {
+    __builtin_prefetch(at(kInput, row, column));
+    if constexpr (kBackward) __builtin_prefetch(at(kGradOutput, row, column));
+  }
+
+  BN_INLINE void prefetch_output(Index row, Index column) const {
+    __builtin_prefetch(at(kOutput, row, column), 1);
+  }
+
+ private:
+  using Math = VectorMath<T>;
+  using Formula = Element<Math, V>;
+
+  static BN_INLINE V keep(Integers<T> valid, V values) { return valid != 0 ? values : V{}; }
+
+  BN_INLINE char* at(Operand operand, Index row, Index column) const {
+    const Index size = operand == kMask ? 1 : sizeof(S);
+    return data_[operand] + row * row_bytes_[operand] + column * size;
+  }
+
+  template <class Extent>
+  BN_INLINE V read(Operand operand, Index row, Index column, Extent extent) const {
+    return load<S>(at(operand, row, column), extent);
+  }
+
+  // Nonzero in the lanes that are inside the tile and not padding.
+  template <class Extent>
+  BN_INLINE Integers<T> flags(Index row, Index column, Extent extent) const {
+    Integers<T> inside = Integers<T>{} - 1;
+    if constexpr (std::is_same_v<Extent, Part>) inside = lanes_of<T>(extent);
+    if (!kExtras || !data_[kMask]) return inside;
+    if (one_flag_a_row_) return inside & Integer<T>(*at(kMask, row, 0));
+    return load_flags<T>(at(kMask, row, column), extent);
+  }
+
+  template <class Extent>
+  BN_INLINE V pre_activation(Index row, Index column, Extent extent, V deviation,
+                             const Factors& k) const {
+    const V normalized = Formula::normalize(deviation, k);
+    if (!kExtras || !data_[kResidual]) return normalized;
+    return normalized + read(kResidual, row, column, extent);
+  }
+
+  // The gradient with respect to the normalized value.
+  template <class Extent>
+  BN_INLINE V gradient(Index row, Index column, Extent extent, V deviation,
+                       const Factors& k) const {
+    const V grad_output = read(kGradOutput, row, column, extent);
+    if constexpr (kActivation == Activation::kNone) return grad_output;
+    const V z = pre_activation(row, column, extent, deviation, k);
+    return Formula::deactivate(kActivation, z, negative_slope_, grad_output);
+  }
+
+  char* data_[kOperandCount];
+  Index row_bytes_[kOperandCount];
+  bool one_flag_a_row_;
+  T negative_slope_;
+};
+
+}  // namespace bn::cpu::BN_ISA

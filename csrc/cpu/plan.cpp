@@ -1,0 +1,175 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace bn::cpu {
+namespace {
+
+// Rows of a column tile, and vectors of one channel in a plane tile. They bound the number of terms
+// in a single-precision sum.
+constexpr Index kTileRows = 256;
+constexpr Index kPlaneTileVectors = 512;
+// A strip of planes this large stays in the second-level cache, beside its output.
+constexpr Index kPlaneStripBytes = 128 << 10;
+// Rows are folded up to this many vectors, so that their sums do not wait on one another.
+constexpr Index kFoldedVectors = 4;
+// Staged tiles are this wide at most, which leaves them enough rows to transpose well.
+constexpr Index kStagedColumns = 128;
+// Fewer elements than this do not repay waking a thread.
+constexpr Index kThreadElements = 24 << 10;
+// Enough tasks to share evenly among the threads of a large machine.
+constexpr Index kMaxTasks = 512;
+// A slab has this many values of each channel, which keeps its totals small beside the input.
+constexpr Index kSlabValues = 192;
+
+constexpr unsigned bit(int operand) { return 1u << operand; }
+
+// Columns pay for each column once a tile, and planes for each run. Short runs in many samples
+// therefore go as columns.
+Layout choose_layout(const Problem& problem, int lanes) {
+  if (problem.length <= 1 || has_channels_last_operand(problem)) return Layout::kPositionRows;
+  const Index longest = problem.masked() ? lanes / 2 : 16 * lanes;
+  const bool short_runs = problem.length < std::clamp<Index>(problem.group_samples, lanes / 2, longest);
+  return short_runs ? Layout::kSampleRows : Layout::kPlanes;
+}
+
+class Tiler {
+ public:
+  Tiler(const Problem& problem, Layout layout, int lanes)
+      : problem_(problem),
+        layout_(layout),
+        lanes_(lanes),
+        capacity_(kStagingBytes / size_of(problem.dtype)) {}
+
+  Index channel_columns() const { return layout_ == Layout::kSampleRows ? problem_.length : 1; }
+
+  Tiling classify(unsigned wanted) const {
+    Tiling tiling{};
+    for (int operand = 0; operand < kOperandCount; ++operand) {
+      if (!(wanted & bit(operand)) || !problem_.has(operand)) continue;
+      tiling.used |= bit(operand);
+      if (!walks_in_place(operand)) tiling.staged |= bit(operand);
+    }
+    return tiling;
+  }
+
+  Index strip_channels(bool staged) const {
+    if (layout_ == Layout::kPlanes) {
+      const Index values = std::max<Index>(problem_.group_samples * problem_.length, 1);
+      const Index budget = staged ? capacity_ : kPlaneStripBytes / size_of(problem_.dtype);
+      return even_piece(problem_.channels, std::clamp<Index>(budget / values, 1, kMaxColumns));
+    }
+    const Index columns = staged ? kStagedColumns : kMaxColumns;
+    const Index limit = std::max<Index>(columns / channel_columns(), 1);
+    return whole_vectors(even_piece(problem_.channels, limit), limit);
+  }
+
+  // Rounds a number of channels up to fill whole vectors, if that stays within `limit`.
+  Index whole_vectors(Index channels, Index limit) const {
+    if (layout_ == Layout::kPlanes || channels == problem_.channels) return channels;
+    const Index step = lanes_ / std::gcd<Index>(lanes_, channel_columns());
+    if (step > limit) return channels;
+    return std::min(round_up(channels, step), limit / step * step);
+  }
+
+  void cut(Tiling& tiling, Index strip_channels) const {
+    const Index width = strip_channels * channel_columns();
+    tiling.fold = strip_channels == problem_.channels ? fold(tiling, width) : 1;
+    // A tile's budget, in values of one channel.
+    Index values = layout_ == Layout::kPlanes ? kPlaneTileVectors * lanes_
+                                              : kTileRows * tiling.fold * channel_columns();
+    if (tiling.staged) values = std::min(values, capacity_ / strip_channels);
+    tiling.length = piece(problem_.length, values);
+    tiling.samples = piece(problem_.group_samples, values / tiling.length);
+    tiling.length_tiles = std::max<Index>(ceil_div(problem_.length, tiling.length), 1);
+    tiling.count =
+        std::max<Index>(ceil_div(problem_.group_samples, tiling.samples), 1) * tiling.length_tiles;
+  }
+
+ private:
+  // An even piece, in whole vectors where it can be.
+  Index piece(Index total, Index limit) const {
+    if (total <= limit || limit < 2 * lanes_) return even_piece(total, limit);
+    return round_up(even_piece(total, limit / lanes_ * lanes_), lanes_);
+  }
+
+  Index row_stride(const View& view) const {
+    const bool by_position = layout_ == Layout::kPositionRows && problem_.length > 1;
+    return by_position ? view.position_stride : view.sample_stride;
+  }
+
+  bool walks_in_place(int operand) const {
+    const View& view = problem_.operands[operand];
+    if (layout_ == Layout::kPlanes) return view.position_stride == 1;
+    const bool adjacent = problem_.channels == 1 || view.channel_stride == channel_columns();
+    const Index width = problem_.channels * channel_columns();
+    // Narrow rows with gaps cannot be folded where they lie.
+    if (width < lanes_ && row_stride(view) != width) return false;
+    if (layout_ == Layout::kSampleRows) return adjacent && view.position_stride == 1;
+    const bool evenly_spaced = problem_.length == 1 || problem_.samples == 1 ||
+                               view.sample_stride == problem_.length * view.position_stride;
+    return evenly_spaced && (adjacent || operand == kMask);
+  }
+
+  int fold(const Tiling& tiling, Index width) const {
+    if (layout_ == Layout::kPlanes) return 1;
+    for (int operand = 0; operand < kOperandCount; ++operand) {
+      if (!(tiling.used & ~tiling.staged & bit(operand))) continue;
+      const bool one_flag_a_row = operand == kMask && problem_.channels > 1;
+      if (one_flag_a_row || row_stride(problem_.operands[operand]) != width) return 1;
+    }
+    const Index aligning = lanes_ / std::gcd<Index>(lanes_, width);
+    const Index fold = aligning * ceil_div(kFoldedVectors * lanes_, aligning * width);
+    const Index rows = problem_.group_samples * problem_.length / channel_columns();
+    // Spreading the coefficients over a folded row has to be repaid by enough such rows.
+    return fold * width <= kMaxColumns / 2 && rows >= 8 * fold ? int(fold) : 1;
+  }
+
+  const Problem& problem_;
+  const Layout layout_;
+  const int lanes_;
+  const Index capacity_;
+};
+
+bool shares_evenly(Index tasks, int threads) {
+  return round_up(tasks, threads) * 8 <= tasks * 9;
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& problem, int lanes, int max_threads) {
+  Plan plan{};
+  plan.layout = choose_layout(problem, lanes);
+  const Tiler tiler(problem, plan.layout, lanes);
+  const unsigned inputs = bit(kInput) | bit(kMask) | bit(kGradOutput);
+  plan.reduce = tiler.classify(problem.backward ? inputs | bit(kResidual) : inputs);
+  plan.apply = tiler.classify(~0u);
+
+  Index strip_channels = tiler.strip_channels(plan.apply.staged);
+  tiler.cut(plan.reduce, strip_channels);
+  tiler.cut(plan.apply, strip_channels);
+  const auto units = [&] { return problem.groups * ceil_div(problem.channels, strip_channels); };
+  const Index most_slabs = std::min(problem.group_samples * problem.length / kSlabValues,
+                                    ceil_div(kMaxTasks, units()));
+  plan.slabs = std::clamp<Index>(most_slabs, 1, plan.reduce.count);
+  // Slabs of equally many tiles, since a thread may get just one.
+  plan.slabs = ceil_div(plan.reduce.count, ceil_div(plan.reduce.count, plan.slabs));
+
+  // From here on the thread count has a say. A channel's sums do not depend on its neighbours, so
+  // narrower strips give more tasks and the same bits.
+  plan.threads = int(std::clamp<Index>(problem.elements() / kThreadElements, 1, max_threads));
+  if (plan.reduce.fold == 1 && plan.apply.fold == 1) {
+    const Index widest = strip_channels;
+    Index strips = ceil_div(problem.channels, widest);
+    while (!shares_evenly(units() * plan.slabs, plan.threads) && strips < 8 * plan.threads) {
+      strip_channels = tiler.whole_vectors(ceil_div(problem.channels, ++strips), widest);
+    }
+  }
+  plan.strip_channels = int(strip_channels);
+  plan.strips = ceil_div(problem.channels, strip_channels);
+  plan.whole_strips = plan.slabs == 1 || shares_evenly(units(), plan.threads);
+  return plan;
+}
+
+}  // namespace bn::cpu

@@ -1,0 +1,55 @@
+// How a problem is cut up for the CPU.
+//
+// A strip of channels is walked in tiles, and a run of tiles is a slab. Tiles and slabs follow from
+// the shape and strides alone and are merged in order, so the number of threads changes no bit.
+#pragma once
+
+#include "core/problem.h"
+
+namespace bn::cpu {
+
+// The widest tile. Its coefficients and sums stay in the first-level cache.
+constexpr int kMaxColumns = 1024;
+// The most bytes of one operand that are staged at a time.
+constexpr int kStagingBytes = 32 << 10;
+
+enum class Layout {
+  kPositionRows,  // columns: a row is one position, with a column for each channel
+  kSampleRows,    // columns: a row is one sample, with `length` columns for each channel
+  kPlanes,        // a channel is one run of elements in each sample
+};
+
+// The tiles of one phase.
+struct Tiling {
+  Index samples, length;  // of one tile
+  Index length_tiles, count;
+  int fold;         // narrow rows are joined this many at a time, to fill the vectors
+  unsigned used;    // a bit for each operand that the phase touches
+  unsigned staged;  // those that the kernels cannot walk in place, and that go through a buffer
+};
+
+struct Plan {
+  Layout layout;
+  int strip_channels;
+  Index strips, slabs;
+  Tiling reduce, apply;
+  int threads;
+  // Each thread finishes whole strips while they are in its cache. Otherwise threads share a strip
+  // by slabs, and meet between the phases.
+  bool whole_strips;
+};
+
+Plan make_plan(const Problem& problem, int lanes, int max_threads);
+
+struct Range {
+  Index begin, end;
+
+  BN_INLINE Index size() const { return end - begin; }
+};
+
+// The `part`-th of `parts` nearly equal shares of `total`.
+BN_INLINE Range share(Index total, Index parts, Index part) {
+  return parts == 1 ? Range{0, total} : Range{total * part / parts, total * (part + 1) / parts};
+}
+
+}  // namespace bn::cpu

@@ -1,0 +1,159 @@
+#include "cpu/staging.h"
+
+#include "core/channels.h"
+#include "cpu/vector.h"
+
+namespace bn::cpu::BN_ISA {
+namespace {
+
+// One dimension of a copy. The strides are in elements.
+struct Axis {
+  Index size, from, to;
+};
+
+// A square of this side fits the registers.
+template <class E>
+constexpr int kSide = smaller(kLanes<E>, kVectorBytes == 64 ? 16 : 8);
+
+template <int kHalf, class V, size_t... kLane>
+BN_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {
+  constexpr int kFirst = kHalf * sizeof...(kLane) / 2;
+  return V{(kLane % 2 ? b[kFirst + kLane / 2] : a[kFirst + kLane / 2])...};
+}
+
+// Interleaving the upper half of the rows with the lower, log2(side) times, transposes a square.
+template <class V, int kRows>
+BN_INLINE void transpose_square(V (&rows)[kRows]) {
+  constexpr auto kLaneNumbers = std::make_index_sequence<kRows>{};
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(kRows); ++round) {
+    V mixed[kRows];
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows / 2; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + kRows / 2], kLaneNumbers);
+      mixed[2 * i + 1] = interleave<1>(rows[i], rows[i + kRows / 2], kLaneNumbers);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) rows[i] = mixed[i];
+  }
+}
+
+// `across` is adjacent in the source, and `along` in the destination.
+template <class E>
+void transpose(const char* from, char* to, Axis across, Axis along) {
+  constexpr int kCount = kSide<E>;
+  constexpr Index kSize = sizeof(E);
+  using V = Vector<E, kCount>;
+  const auto square = [&](Index i, Index j, int reads, auto read, int writes, auto write)
+                          BN_LAMBDA_INLINE {
+    V rows[kCount];
+    const char* source = from + (j * along.from + i) * kSize;
+    char* target = to + (i * across.to + j) * kSize;
+#pragma GCC unroll 16
+    for (int k = 0; k < kCount; ++k) {
+      rows[k] = k < reads ? load_raw<V>(source + k * along.from * kSize, read) : V{};
+    }
+    transpose_square(rows);
+#pragma GCC unroll 16
+    for (int k = 0; k < kCount; ++k) {
+      if (k < writes) store_raw(target + k * across.to * kSize, rows[k], write);
+    }
+  };
+  for (Index i = 0; i < across.size; i += kCount) {
+    for (Index j = 0; j < along.size; j += kCount) {
+      if (across.size >= kCount && along.size >= kCount) {
+        // The last square overlaps its neighbour, and so is whole too.
+        square(smaller(i, across.size - kCount), smaller(j, along.size - kCount), kCount, Whole{},
+               kCount, Whole{});
+      } else {
+        const int width = int(smaller<Index>(kCount, across.size - i));
+        const int height = int(smaller<Index>(kCount, along.size - j));
+        square(i, j, height, Part{width}, width, Part{height});
+      }
+    }
+  }
+}
+
+template <class E>
+BN_INLINE void copy_line(const char* __restrict__ from, char* __restrict__ to, Axis axis) {
+  const auto copy = [&](Index from_stride, Index to_stride) BN_LAMBDA_INLINE {
+    for (Index i = 0; i < axis.size; ++i) {
+      write_element(to, i * to_stride, read_element<E>(from, i * from_stride));
+    }
+  };
+  // Constant strides let the compiler vectorize the common cases.
+  if (axis.to != 1) return copy(axis.from, axis.to);
+  if (axis.from == 0) return copy(0, 1);
+  if (axis.from == 1) return copy(1, 1);
+  if (axis.from == 2) return copy(2, 1);
+  copy(axis.from, 1);
+}
+
+void exchange(Axis& a, Axis& b) {
+  const Axis first = a;
+  a = b;
+  b = first;
+}
+
+template <class E>
+void copy_axes(const char* from, char* to, Axis inner, Axis middle, Axis outer) {
+  // Below this many elements a side, a square is mostly empty and a plain loop is faster.
+  constexpr Index kShortSide = 4;
+  constexpr Index kSize = sizeof(E);
+  if (outer.from == 1 && outer.size > 1 && inner.from > 1) exchange(middle, outer);
+  const bool transposes = kSize > 1 && inner.to == 1 && inner.from > 1 && middle.from == 1 &&
+                          smaller(inner.size, middle.size) > kShortSide;
+  if (!transposes && inner.size <= kShortSide) {
+    if (outer.size > middle.size) exchange(middle, outer);
+    if (middle.size > inner.size) exchange(inner, middle);
+  }
+  for (Index i = 0; i < outer.size; ++i) {
+    const char* source = from + i * outer.from * kSize;
+    char* target = to + i * outer.to * kSize;
+    if constexpr (kSize > 1) {
+      if (transposes) {
+        transpose<E>(source, target, middle, inner);
+        continue;
+      }
+    }
+    for (Index j = 0; j < middle.size; ++j) {
+      copy_line<E>(source + j * middle.from * kSize, target + j * middle.to * kSize, inner);
+    }
+  }
+}
+
+// Joins `outer` into `inner` if both sides walk them as one.
+bool join(Axis& inner, Axis& outer) {
+  if (outer.from != inner.from * inner.size || outer.to != inner.to * inner.size) return false;
+  inner.size *= outer.size;
+  outer = {1, 0, 0};
+  return true;
+}
+
+}  // namespace
+
+void copy_block(const View& from, const View& to, Extents extents, int element_size) {
+  Axis inner{extents.length, from.position_stride, to.position_stride};
+  Axis middle{extents.channels, from.channel_stride, to.channel_stride};
+  Axis outer{extents.samples, from.sample_stride, to.sample_stride};
+  const auto order = [](Axis& a, Axis& b) {
+    if (a.size == 1 || (b.size > 1 && b.to < a.to)) exchange(a, b);
+  };
+  order(inner, middle);
+  order(middle, outer);
+  order(inner, middle);
+  join(middle, outer);
+  if (join(inner, middle)) exchange(middle, outer);
+  switch (element_size) {
+    case 1:
+      return copy_axes<uint8_t>(from.data, to.data, inner, middle, outer);
+    case 2:
+      return copy_axes<uint16_t>(from.data, to.data, inner, middle, outer);
+    case 4:
+      return copy_axes<uint32_t>(from.data, to.data, inner, middle, outer);
+    default:
+      return copy_axes<uint64_t>(from.data, to.data, inner, middle, outer);
+  }
+}
+
+}  // namespace bn::cpu::BN_ISA

@@ -1,0 +1,42 @@
+// A tile as the inner loops see it, and the table of those loops.
+#pragma once
+
+#include "core/coefficients.h"
+#include "cpu/plan.h"
+
+namespace bn::cpu::BN_ISA {
+
+// Rows of adjacent elements. In planes, each of the `channels` has such rows of its own.
+struct Tile {
+  char* data[kOperandCount];
+  Index row_bytes[kOperandCount];
+  Index channel_bytes[kOperandCount];
+  Index rows, width;
+  int channels;
+  bool one_flag_a_row;  // the mask has no columns
+  double negative_slope;
+};
+
+// Room for a whole vector at the last column. It also keeps the arrays off each other's cache sets.
+constexpr int kColumnSlots = kMaxColumns + 16;
+
+// One entry for each column, or in planes for each channel.
+template <class T>
+using TileCoefficients = Coefficients<T, kColumnSlots>;
+
+template <class T>
+struct TileSums {
+  T count[kColumnSlots], first[kColumnSlots], second[kColumnSlots];
+};
+
+template <class T>
+struct TileKernels {
+  // In columns, adds to the sums; in planes, sets them.
+  void (*reduce)(const Tile&, const TileCoefficients<T>&, TileSums<T>&);
+  void (*apply)(const Tile&, const TileCoefficients<T>&);
+};
+
+template <class T>
+TileKernels<T> select_kernels(const Problem& problem, Layout layout);
+
+}  // namespace bn::cpu::BN_ISA

@@ -1,0 +1,206 @@
+// Runs the inner loops on one tile of a strip. It hides the layout: staging, folded rows, and which
+// columns belong to which channel.
+#pragma once
+
+#include "cpu/staging.h"
+#include "cpu/tile.h"
+#include "cpu/vector.h"
+
+namespace bn::cpu::BN_ISA {
+
+using StripTotals = Totals<kColumnSlots>;
+
+template <class T>
+class Walker {
+ public:
+  Walker(const Problem& problem, const Plan& plan)
+      : problem_(problem),
+        layout_(plan.layout),
+        kernels_(select_kernels<T>(problem, plan.layout)),
+        channel_columns_(plan.layout == Layout::kSampleRows ? int(problem.length) : 1) {}
+
+  // Starts a phase on a strip.
+  void begin(const Tiling& tiling, Strip strip) {
+    tiling_ = &tiling;
+    strip_ = strip;
+    folded_width_ = strip.size * channel_columns_ * tiling.fold;
+  }
+
+  // Takes the first `count` coefficients of each channel, for the tiles that follow.
+  void use(const TileCoefficients<T>& coefficients, int count) {
+    coefficients_ = &coefficients;
+    if (folded_width_ == strip_.size) return;
+    coefficients_ = &spread_;
+    for (int k = 0; k < count; ++k) spread(coefficients[k], spread_[k]);
+  }
+
+  // Moves to a tile and stages its inputs. Returns false if it lies beyond the strip's group.
+  bool open(Index number) {
+    const Index sample_tile = tiling_->length_tiles == 1 ? number : number / tiling_->length_tiles;
+    first_sample_ = strip_.group * problem_.group_samples + sample_tile * tiling_->samples;
+    first_position_ = (number - sample_tile * tiling_->length_tiles) * tiling_->length;
+    extents_ = {smaller(tiling_->samples, problem_.group_end(strip_.group) - first_sample_),
+                strip_.size, smaller(tiling_->length, problem_.length - first_position_)};
+    if (extents_.samples <= 0 || extents_.length <= 0) return false;
+    describe_tile();
+    for (int operand = 0; operand < kOutput; ++operand) {
+      if (is_staged(operand)) copy_block(home(operand), buffer(operand), extents_, size(operand));
+    }
+    return true;
+  }
+
+  // Sums the open tile, for each channel.
+  void reduce(StripTotals& totals) { reduce(tile_, totals); }
+
+  // Sums just the start of it: enough to tell roughly where the mean is.
+  void sample(StripTotals& totals) {
+    Tile head = tile_;
+    if (layout_ == Layout::kPlanes) {
+      head.rows = 1;
+      head.width = smaller<Index>(head.width, 2 * kLanes<T>);
+    } else {
+      head.rows = smaller<Index>(head.rows, larger(8, 4 * tiling_->fold));
+    }
+    reduce(head, totals);
+  }
+
+  void apply() {
+    for_each_folded(tile_, [&](const Tile& part) { kernels_.apply(part, *coefficients_); });
+    for (int operand = kOutput; operand < kOperandCount; ++operand) {
+      if (is_staged(operand)) copy_block(buffer(operand), home(operand), extents_, size(operand));
+    }
+  }
+
+ private:
+  bool is_staged(int operand) const { return tiling_->staged >> operand & 1; }
+  int size(int operand) const { return operand == kMask ? 1 : size_of(problem_.dtype); }
+
+  // The open tile where it lies in the tensor.
+  View home(int operand) const {
+    View view = problem_.operands[operand];
+    view.data += (first_sample_ * view.sample_stride + strip_.first * view.channel_stride +
+                  first_position_ * view.position_stride) *
+                 size(operand);
+    return view;
+  }
+
+  // The open tile, packed in the layout's order.
+  View buffer(int operand) {
+    const Index sample = extents_.channels * extents_.length;
+    if (layout_ == Layout::kPositionRows) return {buffers_[operand], sample, 1, extents_.channels};
+    return {buffers_[operand], sample, extents_.length, 1};
+  }
+
+  void describe_tile() {
+    const bool by_position = layout_ == Layout::kPositionRows;
+    tile_ = {};
+    tile_.rows = by_position ? extents_.samples * extents_.length : extents_.samples;
+    tile_.width = layout_ == Layout::kPlanes ? extents_.length : strip_.size * channel_columns_;
+    tile_.channels = strip_.size;
+    tile_.one_flag_a_row = by_position && !is_staged(kMask) && problem_.channels > 1;
+    tile_.negative_slope = problem_.negative_slope;
+    for (int operand = 0; operand < kOperandCount; ++operand) {
+      if (!(tiling_->used >> operand & 1)) continue;
+      const View view = is_staged(operand) ? buffer(operand) : home(operand);
+      const Index row = by_position && problem_.length > 1 ? view.position_stride : view.sample_stride;
+      tile_.data[operand] = view.data;
+      tile_.row_bytes[operand] = row * size(operand);
+      tile_.channel_bytes[operand] = view.channel_stride * size(operand);
+    }
+  }
+
+  // Presents a tile as its whole folded rows, then what is left as one shorter row.
+  template <class Body>
+  void for_each_folded(const Tile& tile, Body body) const {
+    const int fold = tiling_->fold;
+    if (fold == 1) return body(tile);
+    Tile part = tile;
+    part.rows = tile.rows / fold;
+    part.width = folded_width_;
+    for (Index& bytes : part.row_bytes) bytes *= fold;
+    body(part);
+    part.width = tile.rows % fold * tile.width;
+    if (part.width == 0) return;
+    for (int operand = 0; operand < kOperandCount; ++operand) {
+      part.data[operand] += part.rows * part.row_bytes[operand];
+    }
+    part.rows = 1;
+    body(part);
+  }
+
+  void reduce(const Tile& tile, StripTotals& totals) {
+    const bool counts = problem_.masked() && !problem_.backward;
+    const size_t bytes = round_up(folded_width_, kLanes<T>) * sizeof(T);
+    if (counts) memset(sums_.count, 0, bytes);
+    memset(sums_.first, 0, bytes);
+    memset(sums_.second, 0, bytes);
+    for_each_folded(tile, [&](const Tile& part) { kernels_.reduce(part, *coefficients_, sums_); });
+    if (counts) {
+      gather(sums_.count, totals.count);
+    } else {
+      const Index count = tile.rows * (layout_ == Layout::kPlanes ? tile.width : channel_columns_);
+      for (int i = 0, size = strip_.size; i < size; ++i) totals.count[i] = double(count);
+    }
+    gather(sums_.first, totals.first);
+    gather(sums_.second, totals.second);
+  }
+
+  // From one value a channel to one a column.
+  void spread(const T* __restrict__ channels, T* __restrict__ columns) const {
+    const int run = channel_columns_, width = strip_.size * run;
+    if (run == 1) {
+      memcpy(columns, channels, width * sizeof(T));
+    } else {
+      // Whole vectors overshoot into the next channel, which then overwrites them.
+      for (int i = 0; i < strip_.size; ++i) {
+        for (int j = 0; j < run; j += kLanes<T>) store<T>(columns + i * run + j, broadcast(channels[i]));
+      }
+    }
+    for (int filled = width; filled < folded_width_; filled *= 2) {
+      memcpy(columns + filled, columns, smaller(filled, folded_width_ - filled) * sizeof(T));
+    }
+  }
+
+  // Adds up the columns of each channel, overwriting them.
+  void gather(T* __restrict__ columns, double* __restrict__ channels) const {
+    const int size = strip_.size, run = channel_columns_, width = size * run;
+    for (int copies = tiling_->fold; copies > 1; copies -= copies / 2) {
+      const T* upper = columns + (copies - copies / 2) * width;
+      for (int j = 0; j < copies / 2 * width; ++j) columns[j] += upper[j];
+    }
+    if (run < kLanes<T> / 2) {
+      for (int i = 0; i < size; ++i) channels[i] = columns[i * run];
+      for (int j = 1; j < run; ++j) {
+        for (int i = 0; i < size; ++i) channels[i] += columns[i * run + j];
+      }
+      return;
+    }
+    for (int i = 0; i < size; ++i) {
+      Vector<T> sum{};
+      for_each_vector<T>(0, run, [&](Index j, auto extent) BN_LAMBDA_INLINE {
+        sum += load<T>(columns + i * run + j, extent);
+      });
+      channels[i] = sum_lanes<T>(sum);
+    }
+  }
+
+  const Problem& problem_;
+  const Layout layout_;
+  const TileKernels<T> kernels_;
+  const int channel_columns_;
+
+  const Tiling* tiling_;
+  Strip strip_;
+  int folded_width_;
+  const TileCoefficients<T>* coefficients_;
+
+  Index first_sample_, first_position_;
+  Extents extents_;
+  Tile tile_;
+
+  alignas(64) TileCoefficients<T> spread_;
+  alignas(64) TileSums<T> sums_;
+  alignas(64) char buffers_[kOperandCount][kStagingBytes];
+};
+
+}  // namespace bn::cpu::BN_ISA

@@ -1,0 +1,129 @@
+// One thread's steps on a strip: reduce its slabs, finalize, and apply.
+#pragma once
+
+#include "cpu/walker.h"
+
+namespace bn::cpu::BN_ISA {
+
+template <class T, bool kBackward>
+class Worker {
+ public:
+  Worker(const Problem& problem, const Plan& plan)
+      : problem_(problem), plan_(plan), walker_(problem, plan) {}
+
+  // Strips are numbered through all groups.
+  void begin(Index number) {
+    const Index first = number % plan_.strips * plan_.strip_channels;
+    strip_ = {number / plan_.strips, first,
+              int(smaller<Index>(plan_.strip_channels, problem_.channels - first))};
+    if constexpr (kBackward) recall_forward(problem_, strip_, statistics_, coefficients_);
+  }
+
+  void reduce_strip() {
+    reduce_slab(0, totals_);
+    for (Index slab = 1; slab < plan_.slabs; ++slab) {
+      reduce_slab(slab, slab_totals_);
+      merge_into(totals_, slab_totals_);
+    }
+  }
+
+  // `partials` is a table with a group for each slab of each ghost batch.
+  void reduce_slab_into(Index slab, double* partials) {
+    reduce_slab(slab, slab_totals_);
+    write_table<3>(partials, problem_.channels, partial(slab), slab_totals_);
+  }
+
+  void merge_slabs(const double* partials) {
+    read_table<3>(partials, problem_.channels, partial(0), totals_);
+    for (Index slab = 1; slab < plan_.slabs; ++slab) {
+      read_table<3>(partials, problem_.channels, partial(slab), slab_totals_);
+      merge_into(totals_, slab_totals_);
+    }
+  }
+
+  void finalize(bool stores) {
+    if constexpr (kBackward) {
+      finalize_backward(problem_, strip_, stores, statistics_, totals_, coefficients_);
+    } else {
+      finalize_forward(problem_, strip_, stores, totals_, coefficients_);
+    }
+  }
+
+  void apply(Range slabs) {
+    if (!problem_.applies()) return;
+    walker_.begin(plan_.apply, strip_);
+    walker_.use(coefficients_, kBackward ? kCoefficientCount : kSlope);
+    const Index begin = share(plan_.apply.count, plan_.slabs, slabs.begin).begin;
+    const Index end = share(plan_.apply.count, plan_.slabs, slabs.end - 1).end;
+    for (Index i = begin; i < end; ++i) {
+      // What was reduced last is still in cache, so that goes first.
+      if (walker_.open(problem_.reduces() ? begin + end - 1 - i : i)) walker_.apply();
+    }
+  }
+
+ private:
+  Strip partial(Index slab) const {
+    return {strip_.group * plan_.slabs + slab, strip_.first, strip_.size};
+  }
+
+  void merge_into(StripTotals& __restrict__ totals, const StripTotals& __restrict__ more) const {
+    for (int i = 0, size = strip_.size; i < size; ++i) {
+      totals.set(i, merge<kBackward>(totals.get(i), more.get(i)));
+    }
+  }
+
+  void reduce_slab(Index slab, StripTotals& totals) {
+    walker_.begin(plan_.reduce, strip_);
+    if constexpr (kBackward) walker_.use(coefficients_, kSlope);
+    const Range tiles = share(plan_.reduce.count, plan_.slabs, slab);
+    bool first = true;
+    for (Index tile = tiles.begin; tile < tiles.end && walker_.open(tile); ++tile, first = false) {
+      StripTotals& target = first ? totals : tile_totals_;
+      if constexpr (kBackward) {
+        walker_.reduce(target);
+      } else {
+        if (first) guess_centers(target);
+        take_moments(target);
+      }
+      if (!first) merge_into(totals, tile_totals_);
+    }
+    if (first) {
+      for (int i = 0; i < strip_.size; ++i) totals.set(i, {});
+    }
+  }
+
+  void guess_centers(StripTotals& sums) {
+    T* centers = coefficients_[kCenter];
+    const int size = strip_.size;
+    for (int i = 0; i < size; ++i) centers[i] = 0;
+    walker_.use(coefficients_, 1);
+    walker_.sample(sums);
+    for (int i = 0; i < size; ++i) centers[i] = tile_mean(T(0), sums.get(i));
+    walker_.use(coefficients_, 1);
+  }
+
+  void take_moments(StripTotals& sums) {
+    T* centers = coefficients_[kCenter];
+    const int size = strip_.size;
+    for (int attempt = 1;; ++attempt) {
+      walker_.reduce(sums);
+      int64_t off_center = 0;
+      for (int i = 0; i < size; ++i) off_center += is_off_center(sums.get(i));
+      if (!off_center || attempt == kCenteringAttempts) break;
+      for (int i = 0; i < size; ++i) {
+        if (is_off_center(sums.get(i))) centers[i] = tile_mean(centers[i], sums.get(i));
+      }
+      walker_.use(coefficients_, 1);
+    }
+    for (int i = 0; i < size; ++i) sums.set(i, tile_moments(centers[i], sums.get(i)));
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  Strip strip_;
+  alignas(64) TileCoefficients<T> coefficients_;
+  alignas(64) StripTotals statistics_, totals_, slab_totals_, tile_totals_;
+  Walker<T> walker_;
+};
+
+}  // namespace bn::cpu::BN_ISA

@@ -1,0 +1,79 @@
+// A channel's team: neighbouring threads of one warp that add up its sums. Every thread of the
+// block must make each of these calls.
+#pragma once
+
+#include "cuda/walk.cuh"
+
+namespace bn::cuda {
+
+#ifdef __CUDACC__
+BN_DEVICE char* shared_memory() {
+  extern __shared__ uint4 aligned_shared_memory[];
+  return reinterpret_cast<char*>(aligned_shared_memory);
+}
+#endif
+
+class Team {
+ public:
+  BN_DEVICE Team(const Plan& plan, Strip strip) : plan_(plan), strip_(strip) {}
+
+  BN_DEVICE int channel() const { return int(threadIdx.x) >> (__ffs(plan_.team) - 1); }
+  BN_DEVICE int member() const { return int(threadIdx.x) & (plan_.team - 1); }
+  BN_DEVICE bool has_channel() const { return channel() < strip_.size; }
+  BN_DEVICE bool leads() const { return has_channel() && member() == 0; }
+  BN_DEVICE Strip own_strip() const { return {strip_.group, strip_.first + channel(), 1}; }
+
+  // The total of the team's channel over the slots of all threads.
+  template <class T, int kSlots>
+  BN_DEVICE T add_up(const T (&slots)[kSlots], SumGrid grid) const {
+    T* exchange = reinterpret_cast<T*>(shared_memory() + plan_.exchange_offset);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      exchange[exchange_slot(int(threadIdx.x) * kSlots + slot)] = slots[slot];
+    }
+    __syncthreads();
+    T total = 0;
+#pragma unroll 1
+    for (int row = member(); has_channel() && row < grid.rows; row += plan_.team) {
+      const int first = channel() * grid.channel_step + row * grid.row_step;
+      T row_total = 0;
+#pragma unroll 1
+      for (int i = 0; i < grid.columns; ++i) row_total += exchange[exchange_slot(first + i)];
+      total += row_total;
+    }
+    __syncthreads();
+    for (int distance = 1; distance < plan_.team; distance *= 2) total += across(total, distance);
+    return total;
+  }
+
+  // The slabs' totals of the team's channel, merged in a fixed order. Right for the leader.
+  template <bool kBackward>
+  BN_DEVICE Total merge_slabs(const double* partials, Index channels) const {
+    Total total{};
+    for (int slab = member(); has_channel() && slab < plan_.slabs; slab += plan_.team) {
+      Totals<1> part;
+      read_table<3>(partials, channels, partial_strip(slab), part);
+      total = merge<kBackward>(total, part.get(0));
+    }
+    for (int distance = 1; distance < plan_.team; distance *= 2) {
+      total = merge<kBackward>(total, {across(total.count, distance), across(total.first, distance),
+                                       across(total.second, distance)});
+    }
+    return total;
+  }
+
+  BN_DEVICE Strip partial_strip(int slab) const {
+    return {strip_.group * plan_.slabs + slab, strip_.first + channel(), 1};
+  }
+
+ private:
+  template <class T>
+  static BN_DEVICE T across(T value, int distance) {
+    return __shfl_xor_sync(~0u, value, distance);
+  }
+
+  const Plan& plan_;
+  const Strip strip_;
+};
+
+}  // namespace bn::cuda

@@ -1,0 +1,164 @@
+// The two layouts: which pack a thread takes at each step, and which channels its lanes belong to.
+#pragma once
+
+#include "cuda/pack.cuh"
+
+namespace bn::cuda {
+
+// The first lane of a pack, and a bit for each lane that is part of the problem.
+struct Site {
+  Index sample, position;
+  unsigned lanes;
+};
+
+// Where the threads' sums of channel c lie once they are written out side by side: at
+// c * channel_step + row * row_step + column, for `rows` rows of `columns` columns.
+struct SumGrid {
+  int channel_step, row_step, rows, columns;
+};
+
+BN_DEVICE Site divide(Index item, Divisor divisor) {
+  const Index quotient = Index(__umul64hi(uint64_t(item), divisor.reciprocal));
+  const Index rest = item - quotient * divisor.value;
+  const bool fell_short = rest >= divisor.value;
+  return {quotient + fell_short, fell_short ? rest - divisor.value : rest, 0};
+}
+
+template <int kLanes>
+BN_DEVICE unsigned lanes_below(Index count) {
+  return (1u << int(smaller<Index>(larger<Index>(count, 0), kLanes))) - 1;
+}
+
+BN_DEVICE Index valid_length(const Problem& problem, Index sample) {
+  return read_element<int64_t>(problem.lengths.data, sample * problem.lengths.stride);
+}
+
+BN_DEVICE Index offset_of(const View& view, Site site) {
+  return site.sample * view.sample_stride + site.position * view.position_stride;
+}
+
+template <class S>
+class ColumnWalk {
+ public:
+  static constexpr int kLanes = Pack<S>::kLanes;
+  static constexpr int kSlots = kLanes;  // each lane sums a channel of its own
+
+  BN_DEVICE ColumnWalk(const Problem& problem, const Plan& plan, Strip strip)
+      : problem_(problem),
+        plan_(plan),
+        width_(strip.size * plan.channel_columns),
+        column_(int(threadIdx.x) % plan.pack_threads * kLanes),
+        first_column_(strip.first * plan.channel_columns + column_),
+        end_row_(problem.group_end(strip.group) * problem.length / plan.channel_columns) {
+    const int own_row = int(threadIdx.x) / plan.pack_threads;
+    const Index group_row = strip.group * problem.group_samples * plan.sample_items.value;
+    first_row_ = own_row < plan.step_items ? group_row + own_row * plan.fold : end_row_;
+  }
+
+  BN_DEVICE Site site(Index step) const {
+    const Index row = first_row_ + step * (plan_.step_items * plan_.fold);
+    Site site = divide(row, plan_.sample_items);
+    const int rows = int(larger<Index>(smaller<Index>(end_row_ - row, plan_.fold), 0));
+    site.lanes = lanes_below<kLanes>(rows * width_ - column_);
+    return site;
+  }
+
+  BN_DEVICE Place place(Operand operand, Site site) const {
+    const View& view = problem_.operands[operand];
+    const Index lane_stride = plan_.lane_strides[operand];
+    return {view.data, offset_of(view, site) + first_column_ * lane_stride, lane_stride};
+  }
+
+  // Masked problems are never folded, so a pack lies in one position.
+  BN_DEVICE unsigned unpadded_lanes(Site site) const {
+    if (!site.lanes) return 0;
+    const View& mask = problem_.operands[kMask];
+    const bool valid = mask.data ? mask.data[offset_of(mask, site)] != 0
+                                 : site.position < valid_length(problem_, site.sample);
+    return valid ? site.lanes : 0;
+  }
+
+  // Within the strip. A lane beyond the strip gets some channel of it.
+  BN_DEVICE int channel(int slot) const {
+    return (column_ + slot) % width_ / plan_.channel_columns;
+  }
+
+  BN_DEVICE SumGrid sum_grid() const {
+    const int row_step = plan_.fold > 1 ? width_ : plan_.pack_threads * kLanes;
+    return {plan_.channel_columns, row_step, plan_.step_items * plan_.fold, plan_.channel_columns};
+  }
+
+ private:
+  const Problem& problem_;
+  const Plan& plan_;
+  const int width_, column_;
+  const Index first_column_, end_row_;
+  Index first_row_;
+};
+
+template <class S>
+class PlaneWalk {
+ public:
+  static constexpr int kLanes = Pack<S>::kLanes;
+  static constexpr int kSlots = 1;
+
+  BN_DEVICE PlaneWalk(const Problem& problem, const Plan& plan, Strip strip)
+      : problem_(problem),
+        plan_(plan),
+        end_sample_(problem.group_end(strip.group)),
+        first_item_(strip.group * problem.group_samples * plan.sample_items.value +
+                    int(threadIdx.x) % plan.pack_threads) {
+    const int own_channel = int(threadIdx.x) / plan.pack_threads;
+    if (own_channel >= strip.size) end_sample_ = 0;
+    strip_channel_ = smaller(own_channel, strip.size - 1);
+    channel_ = strip.first + strip_channel_;
+  }
+
+  BN_DEVICE Site site(Index step) const {
+    Site site = divide(first_item_ + step * plan_.step_items, plan_.sample_items);
+    site.position *= kLanes;
+    if (plan_.skewed) {
+      const Place run = place(kInput, {site.sample, 0, 0});
+      site.position -= reinterpret_cast<uintptr_t>(run.address<S>()) % kPackBytes / sizeof(S);
+    }
+    const unsigned in_run =
+        lanes_below<kLanes>(problem_.length - site.position) & ~lanes_below<kLanes>(-site.position);
+    site.lanes = site.sample < end_sample_ ? in_run : 0;
+    return site;
+  }
+
+  BN_DEVICE Place place(Operand operand, Site site) const {
+    const View& view = problem_.operands[operand];
+    return {view.data, offset_of(view, site) + channel_ * view.channel_stride, view.position_stride};
+  }
+
+  BN_DEVICE unsigned unpadded_lanes(Site site) const {
+    if (!site.lanes) return 0;
+    const View& mask = problem_.operands[kMask];
+    if (!mask.data) {
+      const Index valid = smaller(larger<Index>(valid_length(problem_, site.sample), 0), problem_.length);
+      return site.lanes & lanes_below<kLanes>(valid - site.position);
+    }
+    unsigned valid = 0;
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (site.lanes >> lane & 1) {
+        valid |= unsigned(mask.data[offset_of(mask, site) + lane * mask.position_stride] != 0) << lane;
+      }
+    }
+    return valid;
+  }
+
+  BN_DEVICE int channel(int) const { return strip_channel_; }
+  BN_DEVICE SumGrid sum_grid() const { return {plan_.pack_threads, 1, plan_.pack_threads, 1}; }
+
+ private:
+  const Problem& problem_;
+  const Plan& plan_;
+  Index end_sample_;
+  const Index first_item_;
+  int strip_channel_;
+  Index channel_;
+};
+
+}  // namespace bn::cuda
