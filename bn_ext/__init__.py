@@ -14,6 +14,8 @@ from .layers import (
     SyncBatchNorm,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",

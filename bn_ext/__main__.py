@@ -1,12 +1,11 @@
 """`python -m bn_ext`: what is installed, and whether it works on each device."""
 
-import importlib.metadata
 import platform
 import sys
 
 import torch
 
-from . import BatchNorm1d, explain, native
+from . import BatchNorm1d, __version__, explain, native
 
 _SHAPES = ((300, 37), (6, 5, 419), (40000, 3))
 _TOLERANCE = 1e-4
@@ -36,7 +35,7 @@ def self_check(device: str) -> tuple[bool, str]:
 
 def main() -> int:
     module = native.module
-    print(f"bn_ext {importlib.metadata.version('bn_ext')}")
+    print(f"bn_ext {__version__}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
     print(f"CPU kernels: {module.instruction_set()} (of {', '.join(module.instruction_sets())})")
     print(f"CUDA kernels: {module.cuda_architectures or 'not compiled'}")

@@ -99,7 +99,7 @@ def run(
                 return differentiate(input, weight, bias, residual, call, kernels)
             return kernels.infer(input, weight, bias, residual, call)
         # Arguments of the wrong kind can fail on the way to the binding. The checks name them.
-        except (native.module.Refusal, ArithmeticError, AttributeError, IndexError) as refusal:
+        except (native.module.Refusal, ArithmeticError, AttributeError, IndexError, TypeError) as refusal:
             reason = str(refusal)
     output = _run_reference(input, weight, bias, residual, call, group)
     dispatch.note_fallback(reason)

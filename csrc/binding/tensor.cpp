@@ -2,11 +2,22 @@
 
 #include <algorithm>
 
+#include "binding/devices.h"
+
 namespace bn::binding {
 namespace {
 
 bool operator==(DLDataType a, DLDataType b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+}
+
+// A tensor without memory has its offset for an address. Asking for that is slow, and needless
+// where the address is larger than any offset.
+bool points_nowhere(py::handle tensor, const char* data, int element_size) {
+  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 38;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  return address < kLargestOffset &&
+         (!data || address == tensor.attr("storage_offset")().cast<uintptr_t>() * element_size);
 }
 
 }  // namespace
@@ -42,9 +53,13 @@ Tensor::Tensor(py::handle object, const char* name) : name_(name) {
     data = nothing;
     return;
   }
-  if (!tensor.data) refuse("has no memory behind it");
   data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-  const bool needs_alignment = device.device_type != kDLCPU || type == kInt64;
+  if (points_nowhere(object, data, type.bits / 8)) {
+    // PyTorch's operators know a tensor of implicit zeros, but would crash on a freed one.
+    if (object.attr("_is_zerotensor")().cast<bool>()) refuse("has no memory behind it");
+    throw std::runtime_error(name + std::string(" has had its storage freed"));
+  }
+  const bool needs_alignment = !is_host(device) || type == kInt64;
   if (needs_alignment && reinterpret_cast<uintptr_t>(data) % std::max(type.bits / 8, 1) != 0) {
     refuse("does not start at a multiple of its element size");
   }

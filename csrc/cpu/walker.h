@@ -161,26 +161,29 @@ class Walker {
     }
   }
 
-  // Adds up the columns of each channel, overwriting them.
-  void gather(T* __restrict__ columns, double* __restrict__ channels) const {
+  // Adds up the columns of each channel in double, where so many terms cannot overflow.
+  void gather(const T* columns, double* channels) {
     const int size = strip_.size, run = channel_columns_, width = size * run;
+    double* wide = run == 1 ? channels : wide_;
+    for (int j = 0, count = folded_width_; j < count; ++j) wide[j] = columns[j];
     for (int copies = tiling_->fold; copies > 1; copies -= copies / 2) {
-      const T* upper = columns + (copies - copies / 2) * width;
-      for (int j = 0; j < copies / 2 * width; ++j) columns[j] += upper[j];
+      const double* upper = wide + (copies - copies / 2) * width;
+      for (int j = 0; j < copies / 2 * width; ++j) wide[j] += upper[j];
     }
-    if (run < kLanes<T> / 2) {
-      for (int i = 0; i < size; ++i) channels[i] = columns[i * run];
+    if (run == 1) return;
+    if (run < kLanes<double>) {
+      for (int i = 0; i < size; ++i) channels[i] = wide[i * run];
       for (int j = 1; j < run; ++j) {
-        for (int i = 0; i < size; ++i) channels[i] += columns[i * run + j];
+        for (int i = 0; i < size; ++i) channels[i] += wide[i * run + j];
       }
       return;
     }
     for (int i = 0; i < size; ++i) {
-      Vector<T> sum{};
-      for_each_vector<T>(0, run, [&](Index j, auto extent) BN_LAMBDA_INLINE {
-        sum += load<T>(columns + i * run + j, extent);
+      Vector<double> sum{};
+      for_each_vector<double>(0, run, [&](Index j, auto extent) BN_LAMBDA_INLINE {
+        sum += load<double>(wide + i * run + j, extent);
       });
-      channels[i] = sum_lanes<T>(sum);
+      channels[i] = sum_lanes<double>(sum);
     }
   }
 
@@ -200,6 +203,7 @@ class Walker {
 
   alignas(64) TileCoefficients<T> spread_;
   alignas(64) TileSums<T> sums_;
+  alignas(64) double wide_[kColumnSlots];
   alignas(64) char buffers_[kOperandCount][kStagingBytes];
 };
 

@@ -124,10 +124,8 @@ class Block {
       }
     }
     const SumGrid grid = pass_.walk().sum_grid();
-    const T count = kBackward ? T(0) : team_.add_up(sums.count, grid);
-    const T first = team_.add_up(sums.first, grid);
-    const T second = team_.add_up(sums.second, grid);
-    return {count, first, second};
+    return {kBackward ? 0.0 : team_.add_up(sums.count, grid), team_.add_up(sums.first, grid),
+            team_.add_up(sums.second, grid)};
   }
 
   // Backwards, because the steps that did not fit on chip came last and may still be in L2.

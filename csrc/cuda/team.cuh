@@ -23,23 +23,21 @@ class Team {
   BN_DEVICE bool leads() const { return has_channel() && member() == 0; }
   BN_DEVICE Strip own_strip() const { return {strip_.group, strip_.first + channel(), 1}; }
 
-  // The total of the team's channel over the slots of all threads.
+  // The total of the team's channel over the slots of all threads. Double cannot overflow.
   template <class T, int kSlots>
-  BN_DEVICE T add_up(const T (&slots)[kSlots], SumGrid grid) const {
+  BN_DEVICE double add_up(const T (&slots)[kSlots], SumGrid grid) const {
     T* exchange = reinterpret_cast<T*>(shared_memory() + plan_.exchange_offset);
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       exchange[exchange_slot(int(threadIdx.x) * kSlots + slot)] = slots[slot];
     }
     __syncthreads();
-    T total = 0;
+    double total = 0;
 #pragma unroll 1
     for (int row = member(); has_channel() && row < grid.rows; row += plan_.team) {
       const int first = channel() * grid.channel_step + row * grid.row_step;
-      T row_total = 0;
 #pragma unroll 1
-      for (int i = 0; i < grid.columns; ++i) row_total += exchange[exchange_slot(first + i)];
-      total += row_total;
+      for (int i = 0; i < grid.columns; ++i) total += exchange[exchange_slot(first + i)];
     }
     __syncthreads();
     for (int distance = 1; distance < plan_.team; distance *= 2) total += across(total, distance);

@@ -1,0 +1,67 @@
+# Every target sets up what it needs, in .venv/ and build/.
+PYTHON ?= python3
+TORCH ?= torch>=2.11
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+# The cards present, or else one architecture to keep nvcc honest.
+CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' | sort -u)
+export TORCH_CUDA_ARCH_LIST ?= $(or $(CARDS),9.0)
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+PY := $(abspath $(VENV))/bin/python
+CONFIGURE := $(VENV)/bin/cmake -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(PY)
+BUILD := $(VENV)/bin/cmake --build
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: native simulator test sanitize bench lint format gpu-wheels gpu-check clean
+
+native: $(VENV)/ready
+	$(CONFIGURE) -S csrc -B build/native -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
+	$(BUILD) build/native -j $(JOBS)
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	echo '$(CURDIR)' > "$$($(PY) -c 'import site; print(site.getsitepackages()[0])')/bn_ext.pth"
+	touch $@
+
+simulator: $(VENV)/ready
+	$(CONFIGURE) -S tests/simulator -B build/simulator
+	$(BUILD) build/simulator -j $(JOBS)
+
+test: native simulator
+	$(PY) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# Python is not instrumented, so the runtime is preloaded, and its leaks are not ours.
+sanitize: native $(VENV)/ready
+	$(CONFIGURE) -S tests/simulator -B build/sanitized -DBN_SANITIZER=address
+	$(BUILD) build/sanitized -j $(JOBS) --target _C races
+	build/sanitized/races
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(PY) -m pytest -q -n auto --maxprocesses 8 --capture=sys \
+	    --simulator build/sanitized --backends sim-tiny tests/test_properties.py tests/test_extras.py
+
+bench: native
+	$(PY) -m benchmarks $(ARGS)
+
+lint: $(VENV)/ready
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/ready
+	$(VENV)/bin/ruff check --fix-only --quiet .
+	$(VENV)/bin/ruff format --quiet .
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+# Where there is a network, for a GPU machine that has none.
+gpu-wheels:
+	$(PYTHON) -m tests.gpu_check --download-for $(or $(FOR_PYTHON),3.12)
+
+# With the torch that $(PYTHON) has already.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check $(ARGS)
+
+clean:
+	rm -rf build bn_ext/_C*.so

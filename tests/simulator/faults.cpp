@@ -1,0 +1,53 @@
+// A kernel that reverses vectors through shared memory, with the fault named on the command line.
+#include <cuda_runtime.h>
+
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "card.h"
+
+namespace {
+
+constexpr unsigned kThreads = 64;
+
+struct Job {
+  std::string fault;
+  const unsigned* input;
+  unsigned* output;
+};
+
+__global__ void reverse(Job job) {
+  const unsigned thread = threadIdx.x;
+  const unsigned first = 4 * (thread + (job.fault == "read-out-of-bounds"));
+  const uint4 loaded =
+      *reinterpret_cast<const uint4*>(job.input + first + (job.fault == "misaligned-load"));
+  uint4* shared = reinterpret_cast<uint4*>(shared_memory());
+  shared[thread + (job.fault == "shared-out-of-bounds")] = loaded;
+  if (job.fault == "divergent-barrier" && thread == 7) return;
+  if (job.fault != "missing-barrier") __syncthreads();
+  job.output[thread] = shared[kThreads - 1 - thread].x;
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  std::vector<unsigned> input(4 * kThreads), output(kThreads);
+  for (unsigned i = 0; i < input.size(); ++i) input[i] = i / 4;
+  const Job job{arguments[1], input.data(), output.data()};
+  simulator::pose_as("h100");
+  cudaLaunchConfig_t config{1, kThreads, kThreads * sizeof(uint4), nullptr, nullptr, 0};
+  if (job.fault == "no-opt-in") config.dynamicSmemBytes = 64 << 10;
+  if (job.fault == "too-many-threads") config.blockDim = 2048;
+  if (job.fault == "grid-too-large") {
+    static cudaLaunchAttribute cooperation{cudaLaunchAttributeCooperative, {1}};
+    config = {5000, kThreads, config.dynamicSmemBytes, nullptr, &cooperation, 1};
+  }
+  const cudaError_t error = cudaLaunchKernelEx(&config, reverse, job);
+  const char* fault = error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  for (unsigned i = 0; i < kThreads && !fault; ++i) {
+    if (output[i] != kThreads - 1 - i) fault = "wrong result";
+  }
+  if (fault) fprintf(stderr, "%s\n", fault);
+  return fault != nullptr;
+}

@@ -1,0 +1,108 @@
+"""Inputs on which float32 batch norm usually goes wrong."""
+
+import pytest
+import torch
+
+import bn_ext
+
+from .backends import on_kernels
+from .layouts import LAYOUTS
+from .parity import assert_identical, check_step, randomized, step_bits
+
+
+def with_outlier(values):
+    values[0] = 1e4
+    return values
+
+
+def drifting(values):
+    return values + torch.linspace(0, 1000, len(values))[:, None]
+
+
+HARD_INPUTS = {
+    "relu": ((100_000, 32), torch.relu),
+    "relu-long": ((1_000_000, 8), torch.relu),
+    "offset": ((100_000, 32), lambda values: values + 1e4),
+    "offset-short": ((4096, 16), lambda values: values + 1e4),
+    "outlier-first": ((20_000, 16), with_outlier),
+    "outlier-first-offset": ((20_000, 16), lambda values: with_outlier(values) - 1e4),
+    "sorted": ((20_000, 16), lambda values: values.sort(dim=0).values + 100),
+    "drifting": ((20_000, 16), drifting),
+    "huge": ((20_000, 16), lambda values: values * 1e17),
+    "huge-offset": ((20_000, 16), lambda values: values * 1e17 + 1e21),
+    "tiny": ((20_000, 16), lambda values: values * 1e-20),
+}
+ARRANGEMENTS = {
+    "rows": lambda values: (values, "contiguous"),
+    "column-major": lambda values: (values, "transposed"),
+    "short-runs": lambda values: (values.unflatten(0, (-1, 4)).mT, "contiguous"),
+    "planes": lambda values: (values.unflatten(0, (8, -1)).mT, "contiguous"),
+    "transposed": lambda values: (values.unflatten(0, (8, -1)).mT, "transposed"),
+}
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("name", HARD_INPUTS)
+def test_hard_input(backend, name, arrangement):
+    (rows, channels), shape_values = HARD_INPUTS[name]
+    if backend.simulated:
+        rows, channels = min(rows, 20_000), 4
+    elif not backend.is_cpu or arrangement != "rows":
+        channels //= 4
+    values, layout = ARRANGEMENTS[arrangement](shape_values(torch.randn(rows, channels)))
+    # With a momentum of 1 the buffers show the batch's own statistics.
+    check_step(backend, values, layout=layout, momentum=1.0)
+
+
+@pytest.mark.parametrize("shape", [(300_000, 1), (600, 2, 200), (3000, 1, 30), (2, 1, 200_000)])
+def test_long_sums_of_huge_squares_do_not_overflow(backend, shape):
+    check_step(backend, torch.randn(shape) * 1e17, momentum=1.0)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize(
+    ("shape", "value"), [((256, 4), 100.1), ((16, 4, 100), 1e7 + 1), ((5000, 3), -3e30)]
+)
+def test_a_constant_channel_gives_exactly_the_bias(backend, shape, value, layout):
+    layer = randomized(bn_ext.BatchNorm1d(shape[1], momentum=1.0, device=backend.device))
+    input = LAYOUTS[layout](torch.full(shape, value, device=backend.device))
+    with on_kernels(1):
+        output = layer(input)
+    assert (output.movedim(1, -1) == layer.bias).all()
+    assert (layer.running_mean == input.flatten()[0]).all() and not layer.running_var.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_round_once_to_nearest_even(backend, dtype):
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).to(backend.device)
+    input = every_value.view(-1, 1).expand(-1, 4).contiguous()
+    weight = torch.tensor([1.0, 1.5, 1 + 2**-8, 1 + 2**-11], device=backend.device)
+    # The variance and eps add up to exactly 1.
+    with on_kernels(1):
+        output = bn_ext.batch_norm(input, weight * 0, weight * 0 + 0.5, weight, eps=0.5)
+    assert_identical(output, (input.float() * weight).to(dtype))
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("shape", [(40, 19), (600, 3), (30, 5, 3), (3, 5, 150)])
+def test_a_value_that_is_not_finite_spoils_only_its_own_output(backend, shape, bad):
+    layer = randomized(bn_ext.BatchNorm1d(shape[1], device=backend.device))
+    input, gradient = backend.randn(2, *shape)
+    clean = step_bits(layer, input, gradient)
+    input[-1, 1] = bad
+    with on_kernels(2):
+        output, grad_input, _, _, mean, var, counter = step_bits(layer, input, gradient)
+    others = [channel for channel in range(shape[1]) if channel != 1]
+    assert output[:, 1].isnan().all()
+    assert_identical(output[:, others], clean[0][:, others])
+    assert_identical(grad_input[:, others], clean[1][:, others])
+    assert_identical([mean[others], var[others]], [clean[4][others], clean[5][others]])
+    assert (mean[1], var[1], counter) == (layer.running_mean[1], layer.running_var[1], 1)
+
+
+def test_a_variance_beyond_float16_leaves_float16_buffers_alone(backend):
+    layer = bn_ext.BatchNorm1d(2, device=backend.device, dtype=torch.float16)
+    input = (backend.randn(64, 2) * torch.tensor([1, 1e4], device=backend.device)).half()
+    with on_kernels(1):
+        assert layer(input).isfinite().all()
+    assert layer.running_var[0] != 1 and layer.running_var[1] == 1

@@ -1,0 +1,173 @@
+"""Masks, activations, residuals, ghost batches and the rest, against stock operators in float64."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import bn_ext
+
+from .backends import on_kernels
+from .parity import DTYPES, assert_identical, assert_same_state, check_step, randomized, twins
+
+SHAPES = [(70, 37), (400, 3), (30, 5, 3), (4, 6, 150)]
+ACTIVATIONS = ["relu", "leaky_relu", "silu", "gelu"]
+
+
+def positions(shape):
+    return shape[:1] + shape[2:]
+
+
+def random_mask(shape):
+    mask = torch.rand(positions(shape)) < 0.7
+    mask[1] = False
+    return mask
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dtypes", DTYPES)
+def test_mask(backend, dtypes, training):
+    for shape in [*SHAPES, (3, 5, 4, 6)]:
+        check_step(backend, shape, dtypes, training=training, mask=random_mask(shape))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned"])
+def test_lengths(backend, layout):
+    for shape in SHAPES:
+        lengths = torch.randint(math.prod(shape[2:]) + 1, shape[:1])
+        lengths[:2] = torch.tensor([0, math.prod(shape[2:])])
+        check_step(backend, shape, layout=layout, lengths=lengths)
+
+
+def test_padding_far_from_the_data_costs_no_accuracy(backend):
+    for shape in [(3000, 5), (4, 3, 3000)]:
+        mask = torch.rand(positions(shape)) < 0.5
+        mask.view(-1)[:700] = False
+        check_step(backend, torch.randn(shape) + 1e4, mask=mask, momentum=1.0)
+
+
+@pytest.mark.parametrize("valid", [0, 1])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fewer_than_two_valid_positions(backend, shape, valid):
+    mask = torch.zeros(positions(shape), dtype=torch.bool)
+    mask.view(-1)[3] = bool(valid)
+    _, output = check_step(backend, shape, mask=mask)
+    assert output.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [list, torch.IntTensor, torch.LongTensor])
+def test_lengths_may_be_a_list_or_stay_on_the_cpu(path, kind):
+    layer, input = bn_ext.BatchNorm1d(3, device=path.device), path.randn(2, 3, 5)
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]], device=path.device).bool()
+    with on_kernels(2):
+        assert_identical(layer(input, lengths=kind([5, 2])), layer(input, mask=mask))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_gpu_clamps_lengths_that_are_out_of_range(any_backend, layout):
+    if any_backend.is_cpu:
+        with pytest.raises(ValueError, match="lengths must lie between 0 and 40"):
+            check_step(any_backend, (3, 5, 40), layout=layout, lengths=torch.tensor([41, 3, 9]))
+    else:
+        lengths = torch.tensor([2**63 - 1, -(2**63), 17])
+        check_step(any_backend, (3, 5, 40), layout=layout, lengths=lengths)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("dtypes", ["float32", "float64", "bfloat16-mixed", "float16"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_activation_and_residual(backend, activation, dtypes, residual):
+    for index, shape in enumerate(SHAPES):
+        options = {"activation": activation, "negative_slope": 0.2, "training": index != 1}
+        check_step(backend, shape, dtypes, residual=residual, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_over_their_whole_range(backend, activation, dtype):
+    extremes = torch.tensor([0, 87, 89, 104, 710, 750, 1e10, 1e18, float("nan")])
+    z = torch.cat([torch.linspace(-30, 30, 999), extremes, -extremes]).to(backend.device, dtype)
+    z = z[:, None].requires_grad_()
+    zero = z.new_zeros(1)
+    with on_kernels(2):
+        output = bn_ext.batch_norm(z, zero, zero + 0.5, eps=0.5, activation=activation)
+        (slope,) = torch.autograd.grad(output.sum(), z)
+    expected = getattr(nn.functional, activation)(z.double())
+    (expected_slope,) = torch.autograd.grad(expected.sum(), z)
+    close = 1e-6 if dtype == torch.float32 else 1e-14
+    torch.testing.assert_close(
+        (output, slope), (expected.to(dtype), expected_slope), rtol=close, atol=close, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize(
+    ("shape", "size"), [((96, 20), 32), ((100, 3), 30), ((10, 4, 70), 4), ((9, 5, 3), 2), ((8, 5), 64)]
+)
+def test_ghost_batches_are_stock_applied_to_each_chunk(backend, shape, size, momentum):
+    check_step(backend, shape, ghost_batch_size=size, momentum=momentum)
+    ours, stock = twins(nn.BatchNorm1d(shape[1], momentum=momentum), backend)
+    ours.ghost_batch_size = size
+    input = backend.randn(shape)
+    for training in (True, True, False):
+        chunks = input.chunk(math.ceil(len(input) / size))
+        with on_kernels(1):
+            output = ours.train(training)(input)
+        torch.testing.assert_close(output, torch.cat(list(map(stock.train(training), chunks))))
+        assert_same_state(ours, stock)
+
+
+def test_a_last_ghost_batch_of_one_value(backend):
+    layer = bn_ext.BatchNorm1d(4, ghost_batch_size=2, device=backend.device)
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        layer(backend.randn(5, 4))
+    assert layer.num_batches_tracked == 0 and not layer.running_mean.any()
+    check_step(backend, (13, 4), "float64", ghost_batch_size=4, allow_single_element=True)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("shape", [(9, 4), (5, 70, 37), (3, 200, 3), (2, 4, 5, 6)])
+def test_channels_in_the_last_dimension(backend, shape, layout):
+    _, output = check_step(backend, shape, layout=layout, channel_dim=-1)
+    assert output.is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [(1, 40), (1, 4, 1)])
+def test_a_single_element_uses_the_running_statistics(backend, shape):
+    layer, _ = check_step(backend, shape, allow_single_element=True)
+    assert layer.num_batches_tracked == 0
+    layer, _ = check_step(backend, (9, *shape[1:]), allow_single_element=True)
+    assert layer.num_batches_tracked == 1
+
+
+def test_a_frozen_layer_stays_frozen(backend):
+    layer, _ = check_step(backend, (30, 4), frozen=True)
+    before = copy.deepcopy(layer.state_dict())
+    torch.optim.swa_utils.update_bn([backend.randn(30, 4)], layer.train())
+    assert_identical(layer.state_dict(), before)
+
+
+def test_everything_at_once(backend):
+    shape = (11, 60, 7)
+    options = {"activation": "silu", "channel_dim": -1, "ghost_batch_size": 4, "momentum": None}
+    layer, _ = check_step(backend, shape, lengths=torch.randint(61, (11,)), residual=True, **options)
+    assert list(layer.state_dict()) == list(nn.BatchNorm1d(7).state_dict())
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_backward_saves_nothing_of_the_input_size_but_its_operands(path, activation):
+    layer = randomized(bn_ext.BatchNorm1d(8, activation=activation, device=path.device))
+    input, residual = (path.randn(500, 8, requires_grad=True) for _ in range(2))
+    saved = [each for each in layer(input, residual=residual).grad_fn.saved_tensors if each is not None]
+    large = [each.data_ptr() for each in saved if each.numel() > 3 * 8]
+    assert large == [input.data_ptr(), residual.data_ptr()][: 2 if activation else 1]
+
+
+def test_changing_the_mask_before_backward_raises(path):
+    mask = torch.ones(6, dtype=torch.bool, device=path.device)
+    output = bn_ext.BatchNorm1d(3, device=path.device)(path.randn(6, 3), mask=mask)
+    mask[0] = False
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
