@@ -26,19 +26,31 @@ def add_in_place(local: Tensor, group: Any) -> None:
     dist.all_reduce(local, group=group)
 
 
-class _SumOverRanks(torch.autograd.Function):
+class Summed(torch.autograd.Function):
+    """From a value on each rank to their one sum. A `total` already known spares the collective."""
+
     @staticmethod
-    def forward(ctx: Any, local: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, local: Tensor, total: Tensor | None, group: Any) -> Tensor:
         ctx.group = group
+        if total is not None:
+            return total.clone()
         total = local.clone(memory_format=torch.contiguous_format)
         add_in_place(total, group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor, None]:
-        return sum_over_ranks(grad_total, ctx.group), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return Shared.apply(gradient, ctx.group), None, None
 
 
-def sum_over_ranks(local: Tensor, group: Any) -> Tensor:
-    """A sum that can be differentiated any number of times."""
-    return _SumOverRanks.apply(local, group)
+class Shared(torch.autograd.Function):
+    """The adjoint of `Summed`: one value, which each rank goes on to use."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return Summed.apply(gradient, None, ctx.group), None

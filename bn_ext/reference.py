@@ -3,16 +3,25 @@
 TorchScript compiles this file, which is why its style is so plain.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .call import Call, ghost_batch_count
-from .collectives import sum_over_ranks
 from .dispatch import assign_buffer
 from .layout import keeps_channels_last
+from .reference_sync import merge_ranks, through_statistics
+
+
+class _Batch(NamedTuple):
+    centered: Tensor  # the input less its mean, which is center + remainder
+    count: Tensor
+    center: Tensor
+    remainder: Tensor
+    variance: Tensor
+    indirect: Tensor | None  # to add to the output, if the statistics carry no gradient
 
 
 def batch_norm(
@@ -30,33 +39,30 @@ def batch_norm(
 
     `recorded` holds the statistics of an earlier forward, to stand in for the running ones.
     """
-    channel_dim = call.channel_dim
-    x = input if channel_dim == 1 else input.movedim(-1, 1)
+    # Counted from the front, since the older ONNX exporter mistranslates negative dimensions.
+    last = input.dim() - 1
+    x = input if call.channel_dim == 1 else input.movedim(last, 1)
     valid = _valid_positions(x, call)
+    if valid is not None:
+        x = x.masked_fill(~valid, 0)
     varies = valid is not None or call.ghost_batch_size is not None or call.allow_single_element
     if as_stock and group is None and not (call.training and varies):
-        if valid is not None:
-            x = x.masked_fill(~valid, 0)
         y = _stock(x, weight, bias, call, update)
+        if residual is None and valid is None and call.activation is None and call.channel_dim == 1:
+            return y
     else:
         y = _normalize_ghost_batches(x, weight, bias, valid, call, update, recorded, group)
-        if keeps_channels_last(x, 1):
-            y = y.movedim(1, -1).contiguous().movedim(-1, 1)
-        elif channel_dim == 1:
-            y = y.contiguous()
-    if residual is None and valid is None and call.activation is None and channel_dim == 1:
-        return y if y.dtype == input.dtype else y.to(input.dtype)
 
     if residual is not None:
-        y = y + (residual if channel_dim == 1 else residual.movedim(-1, 1))
+        y = y + (residual if call.channel_dim == 1 else residual.movedim(last, 1))
     # Every activation maps 0 to 0, and masking first keeps NaN out of its derivative.
     if valid is not None:
         y = y.masked_fill(~valid, 0)
     y = _activate(y, call).to(input.dtype)
-    if channel_dim != 1:
-        return y.movedim(1, -1).contiguous()
+    if call.channel_dim != 1:
+        return y.movedim(1, last).contiguous()
     if keeps_channels_last(input, 1):
-        return y.movedim(1, -1).contiguous().movedim(-1, 1)
+        return y.movedim(1, last).contiguous().movedim(last, 1)
     return y.contiguous()
 
 
@@ -108,96 +114,123 @@ def _normalize_ghost_batches(
 ) -> Tensor:
     if x.dtype != torch.float64:
         x = x.float()
-    count = ghost_batch_count(x.shape[0], call)
-    inputs = [x] if count == 1 else list(x.chunk(count))
+    weight, bias = _per_channel(weight, x), _per_channel(bias, x)
+    mean, var = _per_channel(call.running_mean, x), _per_channel(call.running_var, x)
+    counter = call.num_batches_tracked
+    pieces = ghost_batch_count(x.shape[0], call)
     outputs: list[Tensor] = []
-    for index, piece in enumerate(inputs):
-        piece_valid = valid if valid is None or count == 1 else valid.chunk(count)[index]
-        mean, var = call.running_mean, call.running_var
+    for index, piece in enumerate([x] if pieces == 1 else list(x.chunk(pieces))):
         if recorded is not None and mean is not None:
-            mean, var = recorded[index, 1], recorded[index, 2]
-        centered, variance = _center(piece, piece_valid, mean, var, call, update, group)
-        scale = torch.rsqrt(variance + call.eps)
-        if weight is not None:
-            scale = scale * _per_channel(weight, piece)
-        y = centered * scale
-        outputs.append(y if bias is None else y + _per_channel(bias, piece))
-    return outputs[0] if count == 1 else torch.cat(outputs)
+            mean, var = _per_channel(recorded[index, 1], x), _per_channel(recorded[index, 2], x)
+        if not call.training:
+            assert mean is not None and var is not None
+            outputs.append(_affine(piece - mean, var, weight, bias, call.eps))
+            continue
+        own_valid = valid if valid is None or pieces == 1 else valid.chunk(pieces)[index]
+        batch = _measure(piece, own_valid)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if group is not None:
+                batch = _join_ranks(batch, piece, own_valid, weight, call, recorded, group)
+        centered, variance = batch.centered, batch.variance
+        counted = torch.ones_like(batch.count, dtype=torch.bool)
+        if call.allow_single_element and mean is not None and var is not None:
+            counted = batch.count != 1
+            centered = torch.where(counted, centered, piece - mean)
+            variance = torch.where(counted, variance, var)
+        y, indirect = _affine(centered, variance, weight, bias, call.eps), batch.indirect
+        outputs.append(y if indirect is None else y + indirect * counted)
+        if update and counter is not None:
+            counter = counter + counted.reshape([])
+        if update and mean is not None and var is not None:
+            mean, var = _advance(mean, var, counter, batch, call)
+    if update and call.training:
+        _assign(call.running_mean, mean)
+        _assign(call.running_var, var)
+        _assign(call.num_batches_tracked, counter)
+    return outputs[0] if pieces == 1 else torch.cat(outputs)
 
 
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+def _affine(
+    centered: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    scale = torch.rsqrt(variance + eps)
+    y = centered * (scale if weight is None else scale * weight)
+    return y if bias is None else y + bias
+
+
+def _per_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
+    if values is None:
+        return None
     # A copy, so that backward does not see a later update of a buffer.
     return values.to(x.dtype, copy=True).reshape([1, x.shape[1]] + [1] * (x.dim() - 2))
 
 
-def _sum(values: Tensor, valid: Tensor | None, group: Any) -> Tensor:
+def _sum(values: Tensor, valid: Tensor | None) -> Tensor:
     if valid is not None:
         values = values.masked_fill(~valid, 0)
-    total = values.sum([0] + list(range(2, values.dim())), keepdim=True)  # noqa: RUF005
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if group is not None:
-            total = sum_over_ranks(total, group)
-    return total
+    return values.sum([0] + list(range(2, values.dim())), keepdim=True)  # noqa: RUF005
 
 
-def _center(
-    x: Tensor,
-    valid: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    call: Call,
-    update: bool,
-    group: Any,
-) -> tuple[Tensor, Tensor]:
-    """Returns x less its mean, and its variance."""
-    if valid is not None:
-        x = x.masked_fill(~valid, 0)
-    if not call.training:
-        assert running_mean is not None and running_var is not None
-        return x - _per_channel(running_mean, x), _per_channel(running_var, x)
-
-    count = _sum(torch.ones_like(x[:, :1]), valid, group)
+def _measure(x: Tensor, valid: Tensor | None) -> _Batch:
+    """Padding must hold zeros."""
+    count = _sum(torch.ones_like(x[:, :1]), valid)
     divisor = count.clamp(min=1)
     # The second step recovers what rounding the mean lost.
-    center = _sum(x.detach(), None, group) / divisor
+    center = _sum(x.detach(), None) / divisor
     centered = x - center
-    remainder = _sum(centered, valid, group) / divisor
+    remainder = _sum(centered, valid) / divisor
     centered = centered - remainder
-    variance = _sum(centered * centered, valid, group) / divisor
+    variance = _sum(centered * (centered / divisor), valid)
+    # An infinite variance would quietly normalize the whole channel to its bias.
     variance = variance.masked_fill(variance.isinf(), float("nan"))
-
-    counts = torch.ones_like(count, dtype=torch.bool)
-    if call.allow_single_element and running_mean is not None and running_var is not None:
-        counts = count != 1
-        centered = torch.where(counts, centered, x - _per_channel(running_mean, x))
-        variance = torch.where(counts, variance, _per_channel(running_var, x))
-    if update:
-        mean, unbiased = center + remainder, variance * (count / (count - 1))
-        _update_running(call, mean.detach().flatten(), unbiased.detach().flatten(), count, counts)
-    return centered, variance
+    return _Batch(centered, count, center, remainder, variance, None)
 
 
-def _update_running(call: Call, mean: Tensor, var: Tensor, count: Tensor, counts: Tensor) -> None:
-    counter, momentum = call.num_batches_tracked, call.momentum
-    factor = torch.full([], 0.0 if momentum is None else momentum, dtype=mean.dtype)
-    total = counter
-    if counter is not None:
-        total = counter + counts.reshape([]) if call.allow_single_element else counter + 1
-        if momentum is None:
-            factor = 1 / total.to(mean.dtype)
-    running_mean, running_var = call.running_mean, call.running_var
-    if running_mean is not None and running_var is not None:
-        new_mean = ((1 - factor) * running_mean.to(mean.dtype) + factor * mean).to(running_mean.dtype)
-        new_var = ((1 - factor) * running_var.to(var.dtype) + factor * var).to(running_var.dtype)
-        usable = new_mean.isfinite() & new_var.isfinite() & (count.flatten() > 1)
-        _assign(running_mean, torch.where(usable, new_mean, running_mean))
-        _assign(running_var, torch.where(usable, new_var, running_var))
-    if counter is not None and total is not None:
-        _assign(counter, total)
-
-
-def _assign(buffer: Tensor, value: Tensor) -> None:
-    if torch.jit.is_scripting():
-        buffer.copy_(value)
+def _join_ranks(
+    own: _Batch,
+    x: Tensor,
+    valid: Tensor | None,
+    weight: Tensor | None,
+    call: Call,
+    recorded: Tensor | None,
+    group: Any,
+) -> _Batch:
+    if recorded is None:
+        with torch.no_grad():
+            table = merge_ranks(own.count, own.center.double() + own.remainder, own.variance, group)
     else:
-        assign_buffer(buffer, value)
+        # The kernels record the running statistics that stood in for one value with a count of 0.
+        table = torch.cat([recorded[0, :1].clamp(min=1), recorded[0, 1:]])
+    count, mean, variance = table.reshape(3, *own.center.shape)
+    center = mean.to(x.dtype)
+    remainder = (mean - center).to(x.dtype)
+    indirect = through_statistics(x, valid, weight, table, call.eps, group)
+    count, variance = count[:, :1].to(x.dtype), variance.to(x.dtype)
+    return _Batch(x - center - remainder, count, center, remainder, variance, indirect)
+
+
+def _advance(
+    mean: Tensor, var: Tensor, counter: Tensor | None, batch: _Batch, call: Call
+) -> tuple[Tensor, Tensor]:
+    """The running statistics after one more batch, where that leaves them finite."""
+    momentum, buffer = call.momentum, call.running_var
+    assert buffer is not None
+    if momentum is None and counter is not None:
+        factor = 1 / counter.to(mean.dtype)
+    else:
+        factor = torch.full_like(mean, 0.0 if momentum is None else momentum)
+    unbiased = batch.variance.detach() * (batch.count / (batch.count - 1))
+    new_mean = torch.lerp(mean, batch.center + batch.remainder.detach(), factor)
+    new_var = torch.lerp(var, unbiased, factor)
+    largest = torch.maximum(new_mean.abs(), new_var).to(buffer.dtype)
+    usable = (batch.count > 1) & largest.isfinite()
+    return torch.where(usable, new_mean, mean), torch.where(usable, new_var, var)
+
+
+def _assign(buffer: Tensor | None, value: Tensor | None) -> None:
+    if buffer is None or value is None:
+        return
+    if torch.jit.is_scripting():
+        buffer.copy_(value.reshape(buffer.shape))
+    else:
+        assign_buffer(buffer, value.reshape(buffer.shape))

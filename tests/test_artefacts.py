@@ -25,7 +25,7 @@ class Padded(nn.Module):
 
     def forward(self, x, lengths):
         x = self.masked(self.plain(x), lengths=lengths, residual=x)
-        return self.last(x.transpose(1, 2), mask=x[:, 0] != 0)
+        return self.last(x.transpose(1, 2), mask=torch.arange(x.shape[2]).to(lengths) < lengths[:, None])
 
 
 def example(path, samples=6, length=9):

@@ -32,12 +32,20 @@ def block(**options):
 def assert_same_step(compiled, ours, stock, input, calls=2):
     with on_kernels(calls):
         output = compiled(input)
-        output.square().sum().backward()
+        output.square().mean().backward()
     expected = stock(input)
-    expected.square().sum().backward()
+    expected.square().mean().backward()
     torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-5)
     assert_same_state(ours, stock)
     assert_same_gradients(ours, stock)
+
+
+def assert_no_recompilation(counter, compiled, ours, stock, path):
+    frames = set()
+    for rows in (20, 33, 100):
+        assert_same_step(compiled, ours, stock, path.randn(rows, 6))
+        frames.add(counter.frame_count)
+    assert len(frames) == 1
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -46,9 +54,7 @@ def test_one_graph_serves_every_batch_size(path, momentum, compiler):
     ours, stock = twins(block(momentum=momentum), path)
     counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
-    for rows in (20, 33, 9):
-        assert_same_step(compiled, ours, stock, path.randn(rows, 6))
-    assert counter.frame_count == 1
+    assert_no_recompilation(counter, compiled, ours, stock, path)
     assert_same_step(compiled, ours.eval(), stock.eval(), path.randn(20, 6))
 
 
@@ -111,9 +117,7 @@ def test_ghost_batches_with_a_dynamic_batch_size(path):
     eager = bn_ext.BatchNorm1d(6, ghost_batch_size=8, device=path.device)
     layer, counter = copy.deepcopy(eager), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    for rows in (20, 33, 100):
-        assert_same_step(compiled, layer, eager, path.randn(rows, 6))
-    assert counter.frame_count == 1
+    assert_no_recompilation(counter, compiled, layer, eager, path)
 
 
 def test_compiled_autograd(path):

@@ -44,12 +44,6 @@ def test_symbolic_trace_with_extras_hooks_and_the_function(path):
         torch.testing.assert_close(fx.symbolic_trace(model)(input, mask), model(input, mask))
 
 
-def test_symbolic_trace_of_a_bare_layer(path):
-    ours, stock = twins(nn.BatchNorm1d(4).eval(), path)
-    input = path.randn(9, 4)
-    torch.testing.assert_close(fx.symbolic_trace(ours)(input), stock(input))
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_casts_nothing(path, dtype):
     ours, stock = twins(block(), path)

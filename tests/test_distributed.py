@@ -1,0 +1,230 @@
+"""SyncBatchNorm, DDP and FSDP on real gloo ranks. Each `on_rank` function runs in every rank."""
+
+import contextlib
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import bn_ext
+
+from . import oracle
+from .backends import on_kernels
+from .parity import DTYPES, assert_identical, assert_same_gradients, assert_same_state, randomized
+from .ranks import Ranks
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    groups = {size: Ranks(size, tmp_path_factory) for size in (1, 2, 4)}
+    yield groups
+    for group in groups.values():
+        group.stop()
+
+
+@contextlib.contextmanager
+def collectives(expected):
+    """Counts them, whichever function of the process group is called."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield
+    assert sum(event.name.startswith("gloo:") for event in profile.events()) == expected
+
+
+def on_rank_joined(rank, backend, rows, tail, dtypes, options, members=None, diverts=False):
+    dtype, parameter_dtype = DTYPES[dtypes]
+    options, group = dict(options), None
+    if members is not None:
+        group, _ = dist.new_subgroups_by_enumeration(members)
+        own = next(each for each in members if rank in each)
+        torch.manual_seed(own[0])
+        rank = own.index(rank)
+    masked, offset = options.pop("masked", False), options.pop("offset", 1)
+    channel_dim = options.get("channel_dim", 1)
+    input, residual, gradient = torch.randn(3, sum(rows), *tail, dtype=dtype)
+    input = input + offset
+    mask = torch.rand(input.movedim(channel_dim, -1).shape[:-1]) < 0.7 if masked else None
+    channels = input.shape[channel_dim]
+    layer = bn_ext.SyncBatchNorm(channels, dtype=parameter_dtype, **options)
+    expected = oracle.Oracle(randomized(layer))
+    exact = [each.double().requires_grad_() for each in (input.clone(), residual.clone())]
+    exact_output = expected(exact[0], mask, exact[1])
+    exact_output.backward(gradient.double())
+
+    def share(tensor):
+        return tensor.detach().split(rows)[rank]
+
+    layer.to(backend.device).process_group = group
+    ours = [share(each).to(backend.device).requires_grad_() for each in (input, residual)]
+    own_mask = share(mask).to(backend.device) if masked else None
+    # As when only the first rank counts FLOPs: its call cannot use the kernels.
+    diverted = diverts and rank == 0
+    with contextlib.nullcontext() if diverted else on_kernels(4):
+        with collectives(1), FlopCounterMode(display=False) if diverted else contextlib.nullcontext():
+            output = layer(ours[0], mask=own_mask, residual=ours[1])
+        with collectives(1):
+            output.backward(share(gradient).to(backend.device))
+    oracle.assert_output(output, share(exact_output))
+    for mine, whole in zip(ours, exact, strict=True):
+        oracle.assert_within(mine.grad, share(whole.grad), 1e-4 * whole.grad.abs().max(), "gradient")
+    for mine, whole in zip(layer.parameters(), expected.layer.parameters(), strict=True):
+        dist.all_reduce(mine.grad, group=group)
+        oracle.assert_gradient(mine.grad, whole.grad)
+    oracle.assert_buffers(layer, expected.layer)
+    states = [None] * len(rows)
+    dist.all_gather_object(states, layer.cpu().state_dict(), group=group)
+    (torch.testing.assert_close if diverts else assert_identical)(states, states[:1] * len(rows))
+
+
+@pytest.mark.parametrize("rows", [(40, 40), (1, 1), (0, 300), (7, 0, 1, 90)], ids=str)
+@pytest.mark.parametrize(
+    ("tail", "dtypes", "options"),
+    [
+        ((37,), "float64", {}),
+        ((3, 150), "float32", {"offset": 1e4, "momentum": 1.0}),
+        ((4, 3, 5), "bfloat16-mixed", {"momentum": None}),
+        ((2, 2, 2, 2, 3), "float32", {"affine": False, "track_running_stats": False}),
+        ((5, 30), "float32", {"masked": True, "activation": "silu"}),
+        ((30, 5), "float16-mixed", {"masked": True, "activation": "gelu", "channel_dim": -1}),
+    ],
+    ids=str,
+)
+def test_the_result_is_that_of_the_joined_batch(ranks, path, rows, tail, dtypes, options):
+    for diverts in (False, True):
+        ranks[len(rows)].run(on_rank_joined, path, rows, tail, dtypes, options, None, diverts)
+
+
+def test_subgroups(ranks, path):
+    ranks[4].run(on_rank_joined, path, (9, 4), (5,), "float32", {}, [[0, 2], [1, 3]])
+
+
+def on_rank_alone(rank, backend, training, options):
+    local = randomized(bn_ext.BatchNorm1d(4, **options)).to(backend.device).train(training)
+    layer = bn_ext.convert(copy.deepcopy(local), sync=True)
+    input = backend.randn(9, 4) + rank
+    with collectives(0), on_kernels(2):
+        output = layer(input)
+        output.sum().backward()
+    assert_identical(output, local(input))
+
+
+def test_when_no_collective_is_needed(ranks, path):
+    on_rank_alone(0, path, True, {})
+    ranks[1].run(on_rank_alone, path, True, {})
+    ranks[2].run(on_rank_alone, path, False, {})
+    ranks[2].run(on_rank_alone, path, False, {"track_running_stats": False})
+    ranks[2].run(on_rank_alone, path, True, {"frozen": True})
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = inner, reentrant
+
+    def forward(self, x):
+        return checkpoint(self.inner, x.requires_grad_(), use_reentrant=self.reentrant)
+
+
+def sharded(model, device):
+    fully_shard(model, mesh=DeviceMesh(device, [0, 1]))
+    return model
+
+
+WRAPPERS = {
+    "ddp": lambda model, _: DistributedDataParallel(model),
+    "ddp-checkpoint": lambda model, _: DistributedDataParallel(Checkpointed(model, False)),
+    "ddp-reentrant": lambda model, _: DistributedDataParallel(Checkpointed(model, True)),
+    "ddp-compiled": lambda model, _: torch.compile(DistributedDataParallel(model), backend="aot_eager"),
+    "fsdp": sharded,
+    "fsdp1": lambda model, device: FullyShardedDataParallel(
+        model, device_id=torch.device(device, 0) if device == "cuda" else torch.device(device)
+    ),
+}
+
+
+def on_rank_trains(rank, backend, wrapper, sync):
+    stock = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
+    stock = randomized(stock).to(backend.device)
+    model = bn_ext.convert(copy.deepcopy(stock), sync=sync)
+    ours = WRAPPERS[wrapper](model, backend.device)
+    theirs = stock if sync else WRAPPERS[wrapper.split("-")[0]](stock, backend.device)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (ours, theirs)]
+    for batch in backend.randn(3, 20, 4):
+        own = batch.chunk(2)[rank]
+        with on_kernels():
+            output = ours(own.clone())
+            output.square().mean().backward()
+        expected = theirs(batch if sync else own)
+        expected.square().mean().backward()
+        torch.testing.assert_close(output, expected.chunk(2)[rank] if sync else expected)
+        torch.testing.assert_close(list(model.buffers()), list(stock.buffers()))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_training_in_parallel(ranks, path, wrapper, sync):
+    if path.device == "cuda" and "fsdp" in wrapper:
+        pytest.skip("sharding CUDA tensors needs NCCL, and so a GPU for each rank")
+    ranks[2].run(on_rank_trains, path, wrapper, sync)
+
+
+def on_rank_penalizes(rank, backend):
+    stock = randomized(nn.BatchNorm1d(3)).to(backend.device, torch.float64)
+    ours = bn_ext.convert(copy.deepcopy(stock), sync=True)
+    batch = backend.randn(10, 3, dtype=torch.float64)
+    inputs = [batch.chunk(2)[rank].clone().requires_grad_(), batch.requires_grad_()]
+    for layer, input in zip((ours, stock), inputs, strict=True):
+        (slope,) = torch.autograd.grad(layer(input).sin().sum(), input, create_graph=True)
+        slope.square().sum().backward()
+    for parameter in ours.parameters():
+        dist.all_reduce(parameter.grad)
+    torch.testing.assert_close(inputs[0].grad, batch.grad.chunk(2)[rank])
+    assert_same_gradients(ours, stock)
+    assert_same_state(ours, stock)
+
+
+def test_double_backward(ranks, path):
+    ranks[2].run(on_rank_penalizes, path)
+
+
+def on_rank_holds_dtensors(rank, backend):
+    stock = randomized(nn.BatchNorm1d(4)).to(backend.device)
+    mesh = DeviceMesh(backend.device, [0, 1])
+    ours = distribute_module(bn_ext.convert(copy.deepcopy(stock)), mesh)
+    input = backend.randn(10, 4)
+    output = ours(distribute_tensor(input, mesh, [Replicate()]))
+    torch.testing.assert_close(output.full_tensor(), stock(input))
+    torch.testing.assert_close(ours.running_var.full_tensor(), stock.running_var)
+
+
+def test_dtensor(ranks, path):
+    ranks[2].run(on_rank_holds_dtensors, path)
+
+
+def on_rank_outlives(rank, backend):
+    layer = bn_ext.SyncBatchNorm(4, device=backend.device)
+    layer(backend.randn(9, 4))
+    before = copy.deepcopy(layer.state_dict())
+    dist.barrier()
+    if rank == 1:
+        os._exit(1)
+    with pytest.raises(RuntimeError, match="gloo"):
+        layer(backend.randn(9, 4))
+    assert_identical(layer.state_dict(), before)
+
+
+def test_a_dead_rank_leaves_the_statistics_as_they_were(ranks, path):
+    ranks[2].run(on_rank_outlives, path, dying=[1])
