@@ -1,0 +1,1 @@
+"""Speed and accuracy beside PyTorch's. See `python -m benchmarks --help`."""

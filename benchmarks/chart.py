@@ -1,0 +1,40 @@
+"""Draws the JSON of the layer benchmark: `python -m benchmarks.chart results.json chart.png`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .operations import OPERATIONS
+
+_TITLES = {"forward": "training forward", "step": "training step", "evaluation": "evaluation"}
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    rows, run = results["rows"], results["run"]
+    figure = Figure(figsize=(11, 1.6 + 0.27 * len(rows)), layout="constrained")
+    labels = [f"{row['name']}  {row['shape'].split()[0]}" for row in rows]
+    panels = figure.subplots(1, len(OPERATIONS), sharex=True, sharey=True)
+    for axes, operation in zip(panels, OPERATIONS, strict=True):
+        gains = [row[f"{operation} x"] for row in rows]
+        limits = [row[f"{operation} x"] * row[f"{operation} / limit"] for row in rows]
+        bars = axes.barh(labels, [gain - 1 for gain in gains], left=1, color="#7fb2e5", label="bn_ext")
+        axes.bar_label(bars, [f"{gain:.1f}x" for gain in gains], padding=2, fontsize=8)
+        axes.plot(limits, labels, "|", color="#c0392b", markersize=11, label="memory limit")
+        axes.set(title=_TITLES[operation], xscale="log", xlabel="times as fast as nn.BatchNorm1d")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.margins(x=0.15, y=0.02)
+    panels[0].invert_yaxis()
+    panels[-1].legend(loc="upper right", fontsize=8)
+    figure.suptitle(f"{run['dtype']}, {run['threads']} threads, {run['hardware']}, torch {run['torch']}")
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path)
+    parser.add_argument("image", type=Path)
+    arguments = parser.parse_args()
+    draw(json.loads(arguments.json.read_text()), arguments.image)

@@ -1,0 +1,57 @@
+"""Results as a Markdown table, and the machine that they came from."""
+
+import os
+import platform
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import bn_ext
+from bn_ext import native
+
+from .settings import Row, Settings
+
+_VARIABLES = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY", "BN_EXT_CPU")
+
+
+def describe(settings: Settings) -> dict[str, Any]:
+    if settings.device == "cpu":
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+        hardware = f"{next(names, platform.machine())} ({native.module.instruction_set()})"
+    else:
+        hardware = torch.cuda.get_device_name(settings.device)
+    return {
+        "hardware": hardware,
+        "threads": torch.get_num_threads(),
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "torch": str(torch.__version__),
+        "bn_ext": bn_ext.__version__,
+        **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+
+
+def summarize(rows: list[Row]) -> list[Row]:
+    """Speed-ups have an "x" in their title."""
+    columns = {title: [row[title] for row in rows] for title in rows[0] if "x" in title.split()}
+    if len(rows) < 2 or not columns:
+        return []
+    return [
+        {"name": name, **{title: combine(values) for title, values in columns.items()}}
+        for name, combine in (("geometric mean", statistics.geometric_mean), ("worst", min))
+    ]  # type: ignore[operator]
+
+
+def table(rows: list[Row]) -> str:
+    def text(value: Any) -> str:
+        if not isinstance(value, float):
+            return str(value)
+        return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+    titles = [title for title in rows[0] if title != "details"]
+    lines = [titles, *([text(row.get(title, "")) for title in titles] for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -1,0 +1,71 @@
+"""Times contenders in turns, so that a noisy machine treats them alike."""
+
+import dataclasses
+import resource
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+_TURN_SECONDS = 0.004
+_FEWEST_TURNS = 5
+
+
+@dataclasses.dataclass
+class Timings:
+    """For each contender, the seconds and page faults of one call, in each turn."""
+
+    seconds: dict[str, list[float]]
+    faults: dict[str, list[float]]
+
+    def microseconds(self, name: str) -> float:
+        return statistics.median(self.seconds[name]) * 1e6
+
+    def ratio(self, name: str, other: str) -> float:
+        pairs = zip(self.seconds[name], self.seconds[other], strict=True)
+        return statistics.median(a / b for a, b in pairs)
+
+
+def _turn(work: Work, calls: int, device: str) -> tuple[float, float]:
+    synchronize = torch.get_device_module(device).synchronize
+    # The first call pays for what the previous contender left in the caches and the allocator.
+    work()
+    synchronize()
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize()
+    elapsed = time.perf_counter() - start
+    return elapsed / calls, (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) / calls
+
+
+def compete(contenders: Mapping[str, Work], device: str, seconds: float) -> Timings:
+    """Spends about `seconds` on each contender."""
+    calls = {
+        name: 1 + int(_TURN_SECONDS / _turn(work, 1, device)[0]) for name, work in contenders.items()
+    }
+    timings = Timings({name: [] for name in contenders}, {name: [] for name in contenders})
+    end, turns = time.perf_counter() + seconds * len(contenders), 0
+    while turns < _FEWEST_TURNS or time.perf_counter() < end:
+        turns += 1
+        for name, work in contenders.items():
+            elapsed, faults = _turn(work, calls[name], device)
+            timings.seconds[name].append(elapsed)
+            timings.faults[name].append(faults)
+    return timings
+
+
+def replayed(work: Work) -> Work:
+    """The same work as a CUDA graph, which leaves out the host's share."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
