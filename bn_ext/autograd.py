@@ -47,27 +47,29 @@ class BatchNormFunction(torch.autograd.Function):
         engine: Engine,
     ) -> Tensor:
         output, statistics = engine.forward(input, weight, bias, residual, call)
-        ctx.context = call, engine, None if bias is None else bias.dtype
-        if call.activation is None:
-            bias = residual = None
-        # The padding is saved so that changing it in place is an error, not a wrong gradient.
-        ctx.save_for_backward(input, weight, bias, residual, statistics, call.mask, call.lengths)
+        ctx.context = call, statistics, engine, None if bias is None else bias.dtype
+        if call.activation is not None:
+            ctx.save_for_backward(input, weight, bias, residual, call.mask, call.lengths)
+        elif call.mask is not None or call.lengths is not None:
+            # Changing the padding in place is then an error, not a wrong gradient.
+            ctx.save_for_backward(input, weight, None, None, call.mask, call.lengths)
+        else:
+            ctx.save_for_backward(input, weight)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        call, engine, bias_dtype = ctx.context
-        input, weight, bias, residual, statistics, mask, lengths = ctx.saved_tensors
-        if mask is not call.mask or lengths is not call.lengths:
-            call = call._replace(mask=mask, lengths=lengths)
-        saved = Saved(input, weight, bias, residual, statistics, call)
-        needed = ctx.needs_input_grad
+        call, statistics, engine, bias_dtype = ctx.context
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad
+        if len(tensors) > 2:
+            saved = *tensors[:4], call._replace(mask=tensors[4], lengths=tensors[5]), statistics
+            return *_gradients(engine, saved, grad_output, needed, bias_dtype), None, None
+        saved = *tensors, None, None, call, statistics
+        if not needed[3]:
+            return *_gradients(engine, saved, grad_output, needed, bias_dtype), None, None
         # With nothing between the sum and the output, the residual's gradient is the output's.
-        passes = needed[3] and call.activation is None and mask is None and lengths is None
-        if passes:
-            needed = (*needed[:3], False)
-        gradients = _gradients(engine, saved, grad_output, needed, bias_dtype)
-        return *gradients[:3], grad_output if passes else gradients[3], None, None
+        gradients = _gradients(engine, saved, grad_output, (*needed[:3], False), bias_dtype)
+        return *gradients[:3], grad_output, None, None
 
 
 differentiate = dispatch.lean_apply(BatchNormFunction)
@@ -83,7 +85,7 @@ def _gradients(
     reason: str | None = None
     if torch.is_grad_enabled():
         reason = "backward is building a graph"
-    elif not hasattr(engine, "traceable"):
+    elif engine is kernels or not hasattr(engine, "traceable"):
         reason = dispatch.obstacle(grad_output)
     if reason is None:
         try:
@@ -100,7 +102,8 @@ def _reference_gradients(
     """Differentiates the plain-torch forward, so that the result can be differentiated again."""
     if not any(needed):
         return None, None, None, None
-    input, weight, bias, residual, statistics, call = saved
+    input, weight, bias, residual, call, _ = saved
+    statistics = kernels.as_table(saved[-1])
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # What was not saved is only added to the output, so its value does not matter.

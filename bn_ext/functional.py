@@ -43,6 +43,10 @@ def batch_norm(
         arguments = dict(locals())
         return input.tracer.create_proxy("call_function", batch_norm, (), arguments)  # type: ignore[return-value]
     training = training and not frozen
+    if is_grad_enabled() and (
+        getattr(running_mean, "requires_grad", False) or getattr(running_var, "requires_grad", False)
+    ):
+        raise RuntimeError("batch norm is not differentiable with respect to its running statistics")
     if training and momentum is None and num_batches_tracked is None and running_mean is not None:
         raise TypeError("momentum=None needs num_batches_tracked")
     call = Call(

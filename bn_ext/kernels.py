@@ -1,7 +1,7 @@
 """Allocates the results of a call, and runs the native kernels on them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, empty_like, float64
@@ -13,17 +13,12 @@ from .layout import flatten, flatten_mask, output_format
 
 # Of the input, the weight, the bias and the residual.
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-
-
-class Saved(NamedTuple):
-    """What backward has of its forward. Bias and residual matter only under an activation."""
-
-    input: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    residual: Tensor | None
-    statistics: Tensor
-    call: Call
+# The count, mean and biased variance of each channel in each ghost batch, in float64. On the CPU,
+# plain bytes spare a small call a tenth of its time.
+Statistics = Tensor | bytearray
+# What backward has of its forward: input, weight, bias, residual, call and statistics. Bias and
+# residual matter only under an activation.
+Saved = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Call, Any]
 
 
 class Engine(Protocol):
@@ -36,7 +31,7 @@ class Engine(Protocol):
         bias: Tensor | None,
         residual: Tensor | None,
         call: Call,
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> tuple[Tensor, Statistics]: ...
 
     def backward(
         self, saved: Saved, grad_output: Tensor, needed: Sequence[bool], bias_dtype: torch.dtype
@@ -49,31 +44,42 @@ def new_output(input: Tensor, call: Call) -> Tensor:
     return empty_like(input, memory_format=output_format(input, call.channel_dim))
 
 
-def new_statistics(input: Tensor, call: Call) -> Tensor:
-    """Room for the count, mean and biased variance of each channel in each ghost batch."""
+def new_table(input: Tensor, call: Call) -> Tensor:
     shape = input.shape
-    groups = 1 if call.ghost_batch_size is None else ghost_batch_count(shape[0], call)
+    groups = ghost_batch_count(shape[0], call)
     return input.new_empty(groups, 3, shape[call.channel_dim], dtype=float64)
 
 
+def new_statistics(input: Tensor, call: Call) -> Statistics:
+    if input.is_cpu and call.ghost_batch_size is None:
+        return bytearray(3 * 8 * input.shape[call.channel_dim])
+    return new_table(input, call)
+
+
+def as_table(statistics: Statistics) -> Tensor:
+    if isinstance(statistics, Tensor):
+        return statistics
+    return torch.frombuffer(statistics, dtype=float64).view(1, 3, -1)
+
+
 def new_gradients(saved: Saved, needed: Sequence[bool], bias_dtype: torch.dtype) -> Gradients:
-    input, weight = saved.input, saved.weight
+    input, weight, _, _, call, _ = saved
     grad_bias = None
     if needed[2] and weight is not None:
         grad_bias = empty_like(weight)
     elif needed[2]:
-        grad_bias = input.new_empty(input.shape[saved.call.channel_dim], dtype=bias_dtype)
+        grad_bias = input.new_empty(input.shape[call.channel_dim], dtype=bias_dtype)
     return (
-        new_input_gradient(input, saved.call) if needed[0] else None,
+        new_input_gradient(input, call) if needed[0] else None,
         empty_like(weight) if needed[1] and weight is not None else None,
         grad_bias,
-        new_input_gradient(input, saved.call) if needed[3] else None,
+        new_input_gradient(input, call) if needed[3] else None,
     )
 
 
 def new_input_gradient(input: Tensor, call: Call) -> Tensor:
     # In the input's own layout, which is the one that its producer works in.
-    return empty_like(input) if input.dim() <= 3 else new_output(input, call)
+    return empty_like(input) if input.ndim <= 3 else new_output(input, call)
 
 
 def run_forward(
@@ -83,13 +89,13 @@ def run_forward(
     residual: Tensor | None,
     call: Call,
     output: Tensor | None,
-    statistics: Tensor | None,
+    statistics: Statistics | None,
     rank_statistics: Tensor | None = None,
 ) -> None:
-    if input.dim() > 3:
+    if input.ndim > 3:
         call = flatten_mask(call, input)
         input, residual, output = flatten(call, input, residual, output)
-    update = not is_recomputing()
+    update = call.training and not is_recomputing()
     native.module.forward(
         input, weight, bias, residual, call, output, statistics, rank_statistics, update
     )
@@ -98,21 +104,20 @@ def run_forward(
 def run_backward(
     saved: Saved, grad_output: Tensor, gradients: Gradients, gradient_sums: Tensor | None = None
 ) -> None:
-    input, weight, bias, residual, statistics, call = saved
-    if input.dim() > 3:
+    if grad_output.ndim > 3:
+        input, weight, bias, residual, call, statistics = saved
         call = flatten_mask(call, input)
         input, residual, grad_output, grad_input, grad_residual = flatten(
             call, input, residual, grad_output, gradients[0], gradients[3]
         )
-        gradients = (grad_input, gradients[1], gradients[2], grad_residual)
-    native.module.backward(
-        input, weight, bias, residual, call, statistics, grad_output, *gradients, gradient_sums
-    )
+        saved = input, weight, bias, residual, call, statistics
+        gradients = grad_input, gradients[1], gradients[2], grad_residual
+    native.module.backward(*saved, grad_output, *gradients, gradient_sums)
 
 
 def forward(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, call: Call
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Statistics]:
     """Returns the output, and the statistics that it was normalized with."""
     output = new_output(input, call)
     statistics = new_statistics(input, call)

@@ -27,26 +27,28 @@ _OPTIONS = (
 )
 
 
-def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _define(name: str, schema: str, make_kernel: Callable[[bool], Callable[..., Any]]) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, make_kernel(True), "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"bn_ext::{name}", fake, lib=_library)
+    torch.library.register_fake(f"bn_ext::{name}", make_kernel(False), lib=_library)
 
 
-def _forward(input: Tensor, weight: Any, bias: Any, residual: Any, *call: Any) -> Any:
-    return kernels.forward(input, weight, bias, residual, Call(*call))
+def _forward_kernel(run: bool) -> Callable[..., tuple[Tensor, Tensor]]:
+    def kernel(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Any:
+        call = Call(*fields)
+        results = kernels.new_output(input, call), kernels.new_table(input, call)
+        if run:
+            kernels.run_forward(input, weight, bias, residual, call, *results)
+        return results
 
-
-def _fake_forward(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Any:
-    call = Call(*fields)
-    return kernels.new_output(input, call), kernels.new_statistics(input, call)
+    return kernel
 
 
 def _backward_kernel(run: bool) -> Callable[..., list[Tensor]]:
     def kernel(grad_output: Tensor, needed: list[bool], bias_dtype: Any, *rest: Any) -> Any:
         statistics, input, weight, bias, residual, *options = rest
-        saved = Saved(input, weight, bias, residual, statistics, Call(None, None, None, *options))
+        saved = input, weight, bias, residual, Call(None, None, None, *options), statistics
         gradients = kernels.new_gradients(saved, needed, bias_dtype)
         if run:
             kernels.run_backward(saved, grad_output, gradients)
@@ -73,11 +75,10 @@ class _OperatorEngine:
         self, saved: Saved, grad_output: Tensor, needed: Sequence[bool], bias_dtype: torch.dtype
     ) -> Gradients:
         needed = needed[:4]
-        options = saved.call[Call._fields.index("mask") :]
+        *operands, call, statistics = saved
+        options = call[Call._fields.index("mask") :]
         found = iter(
-            _ops.backward.default(
-                grad_output, needed, bias_dtype, saved.statistics, *saved[:4], *options
-            )
+            _ops.backward.default(grad_output, needed, bias_dtype, statistics, *operands, *options)
         )
         return tuple(next(found) if need else None for need in needed)  # type: ignore[return-value]
 
@@ -88,15 +89,14 @@ def _differentiable(input: Tensor, weight: Any, bias: Any, residual: Any, *call:
 
 for _name, _buffers in (("train", _UPDATED), ("evaluate", _READ)):
     _arguments = f"({_OPERANDS}, {_buffers}, {_OPTIONS})"
-    _define(f"{_name}_forward", f"{_arguments} -> (Tensor, Tensor)", _forward, _fake_forward)
+    _define(f"{_name}_forward", f"{_arguments} -> (Tensor, Tensor)", _forward_kernel)
     _library.define(f"{_name}{_arguments} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(_name, _differentiable, "CompositeImplicitAutograd")
 _define(
     "backward",
     "(Tensor grad_output, bool[] needed, ScalarType? bias_dtype, Tensor statistics, "
     f"{_OPERANDS}, {_OPTIONS}) -> Tensor[]",
-    _backward_kernel(run=True),
-    _backward_kernel(run=False),
+    _backward_kernel,
 )
 
 

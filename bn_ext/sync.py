@@ -25,7 +25,7 @@ class SyncEngine:
         call: Call,
     ) -> tuple[Tensor, Tensor]:
         output = kernels.new_output(input, call)
-        statistics = kernels.new_statistics(input, call)
+        statistics = kernels.new_table(input, call)
         kernels.run_forward(input, weight, bias, residual, call, None, statistics)
         # The buffers change only after this, so a failed collective leaves them as they were.
         of_ranks = collectives.gather(statistics, self.group)
@@ -37,8 +37,8 @@ class SyncEngine:
     ) -> Gradients:
         gradients = kernels.new_gradients(saved, needed, bias_dtype)
         grad_input, grad_weight, grad_bias, grad_residual = gradients
-        sums = saved.statistics.new_empty(1, 2, saved.statistics.shape[2])
-        grad_output = grad_output.resolve_neg()
+        statistics = saved[-1]
+        sums = statistics.new_empty(1, 2, statistics.shape[2])
         # The parameters' gradients stay local, for DDP or FSDP to average.
         kernels.run_backward(saved, grad_output, (None, grad_weight, grad_bias, None), sums)
         # Even a rank that needs no gradient of its input takes part, since another may.

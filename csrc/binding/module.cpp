@@ -10,7 +10,7 @@ namespace {
 std::atomic<uint64_t> kernel_calls{0};
 
 Running read_running_fields(Request& request, bool training, bool update) {
-  const Use use = training ? Use::kWrite : Use::kRead;
+  const Use use = training ? Use::kUpdate : Use::kRead;
   Running running{};
   running.mean = request.per_channel(request.field(kRunningMeanField), "running_mean", use);
   running.variance = request.per_channel(request.field(kRunningVarField), "running_var", use);
@@ -88,8 +88,8 @@ void backward(py::handle input, py::handle weight, py::handle bias, py::handle r
   request.set_operand(kGradOutput, grad_output, "grad_output");
   request.set_operand(kOutput, grad_input, "grad_input");
   request.set_operand(kGradResidual, grad_residual, "grad_residual");
-  problem.grad_weight = request.per_channel(grad_weight, "grad_weight", Use::kWrite);
-  problem.grad_bias = request.per_channel(grad_bias, "grad_bias", Use::kWrite);
+  problem.grad_weight = request.per_channel(grad_weight, "grad_weight", Use::kFill);
+  problem.grad_bias = request.per_channel(grad_bias, "grad_bias", Use::kFill);
   if (!problem.statistics || !problem.has(kGradOutput)) {
     throw Refusal("statistics or grad_output is missing");
   }

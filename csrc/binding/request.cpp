@@ -57,8 +57,8 @@ double Request::number(Field which) const {
   return value;
 }
 
-Tensor Request::beside_input(py::handle object, const char* name) const {
-  const Tensor tensor(object, name);
+Tensor Request::beside_input(py::handle object, const char* name, bool fresh) const {
+  const Tensor tensor(object, name, fresh);
   tensor.require_device(input_.device);
   return tensor;
 }
@@ -70,7 +70,7 @@ View Request::view_of(const Tensor& tensor) const {
 
 void Request::set_operand(Operand operand, py::handle object, const char* name) {
   if (object.is_none()) return;
-  const Tensor tensor = beside_input(object, name);
+  const Tensor tensor = beside_input(object, name, operand >= kOutput);
   tensor.require_type(input_.type, "does not have the input's dtype");
   tensor.require_shape(input_.shape, input_.rank);
   if (operand >= kOutput) tensor.require_dense(false);
@@ -79,7 +79,7 @@ void Request::set_operand(Operand operand, py::handle object, const char* name) 
 
 Series Request::per_channel(py::handle object, const char* name, Use use) {
   if (object.is_none()) return {};
-  const Tensor tensor = beside_input(object, name);
+  const Tensor tensor = beside_input(object, name, use == Use::kFill);
   tensor.require_shape({problem.channels});
   const Dtype dtype = tensor.floating_dtype();
   const bool mixed = !has_parameters_ && size_of(problem.dtype) == 2 && dtype == Dtype::kFloat32;
@@ -88,7 +88,7 @@ Series Request::per_channel(py::handle object, const char* name, Use use) {
   }
   problem.parameter_dtype = dtype;
   has_parameters_ = true;
-  if (use == Use::kWrite && problem.channels > 1 && tensor.strides[0] == 0) {
+  if (use != Use::kRead && problem.channels > 1 && tensor.strides[0] == 0) {
     tensor.refuse("keeps all its channels in one place");
   }
   return {tensor.data, tensor.strides[0]};
@@ -96,7 +96,14 @@ Series Request::per_channel(py::handle object, const char* name, Use use) {
 
 double* Request::table(py::handle object, const char* name, Index& groups, Index rows) const {
   if (object.is_none()) return nullptr;
-  const Tensor tensor = beside_input(object, name);
+  if (PyByteArray_CheckExact(object.ptr()) && input_.device.device_type == kDLCPU) {
+    char* bytes = PyByteArray_AS_STRING(object.ptr());
+    const Index entries = PyByteArray_GET_SIZE(object.ptr()) / Index(rows * sizeof(double));
+    if (groups == 1 && entries == problem.channels && uintptr_t(bytes) % sizeof(double) == 0) {
+      return reinterpret_cast<double*>(bytes);
+    }
+  }
+  const Tensor tensor = beside_input(object, name, true);
   if (groups == 0 && tensor.rank > 0) groups = tensor.shape[0];
   tensor.require_type(kFloat64, "is not float64");
   tensor.require_shape({groups, rows, problem.channels});

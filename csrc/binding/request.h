@@ -23,7 +23,7 @@ enum Field {
   kFieldCount
 };
 
-enum class Use { kRead, kWrite };
+enum class Use { kRead, kUpdate, kFill };
 
 // Each argument that is None stays absent from the problem.
 class Request {
@@ -40,13 +40,14 @@ class Request {
   void set_operand(Operand operand, py::handle object, const char* name);
   Series per_channel(py::handle object, const char* name, Use use);
   // Contiguous float64 of shape (*groups, rows, channels). A `groups` of 0 is read off the tensor.
+  // On the CPU, a bytearray of that size will do.
   double* table(py::handle object, const char* name, Index& groups, Index rows) const;
   int64_t* counter() const;
 
   Problem problem{};
 
  private:
-  Tensor beside_input(py::handle object, const char* name) const;
+  Tensor beside_input(py::handle object, const char* name, bool fresh = false) const;
   View view_of(const Tensor& tensor) const;
   void set_groups();
   void set_activation();

@@ -22,8 +22,9 @@ class Tensor {
  public:
   static constexpr int kMaxRank = 3;
 
-  // Refuses anything but a plain tensor whose values lie in memory as they are.
-  Tensor(py::handle object, const char* name);
+  // Refuses anything but a plain tensor whose values lie in memory as they are. A `fresh` one was
+  // allocated for this call, and is spared the slowest check.
+  Tensor(py::handle object, const char* name, bool fresh = false);
 
   [[noreturn]] void refuse(const std::string& fault) const;
   void require_device(DLDevice expected) const;
