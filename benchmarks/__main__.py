@@ -54,7 +54,9 @@ def main() -> None:
     print(", ".join(f"{name}: {value}" for name, value in run.items()), end="\n\n")
     print(report.table(rows + summary))
     if arguments.json:
-        arguments.json.write_text(json.dumps({"run": run, "rows": rows, "summary": summary}, indent=1))
+        arguments.json.write_text(
+            json.dumps({"run": run, "rows": rows, "summary": summary}, indent=1)
+        )
 
 
 if __name__ == "__main__":

@@ -75,8 +75,15 @@ def _compare(
         "by hand": step(functools.partial(by_hand, stock), stock, inputs, gradient),
         "ours": step(fused, ours, inputs, gradient),
     }
-    exact, wide = copy.deepcopy(stock).double(), [each.detach().double().requires_grad_() for each in inputs]
-    check(work["ours"], step(functools.partial(by_hand, exact), exact, wide, gradient.double()), settings.dtype)
+    exact, wide = (
+        copy.deepcopy(stock).double(),
+        [each.detach().double().requires_grad_() for each in inputs],
+    )
+    check(
+        work["ours"],
+        step(functools.partial(by_hand, exact), exact, wide, gradient.double()),
+        settings.dtype,
+    )
     if channels == shape[1]:
         work["plain"] = step(plain, plain, inputs[:1], gradient)
     timings = compete(work, settings.device, settings.seconds)
@@ -103,7 +110,9 @@ def run(settings: Settings) -> Iterator[Row]:
         by_hand = functools.partial(_gathered, mask=mask)
         add("mask", Workload("", (samples, channels, length)), by_hand, mask=mask)
     for samples, channels, length in _CONFORMER_SHAPES:
-        add("channel_dim=-1", Workload("", (samples, length, channels)), _transposed, channel_dim=-1)
+        add(
+            "channel_dim=-1", Workload("", (samples, length, channels)), _transposed, channel_dim=-1
+        )
     chunked = functools.partial(_chunked, size=256)
     add("ghost batches of 256", Workload("", (16384, 128)), chunked, ghost_batch_size=256)
     for activation in ("relu", "silu"):

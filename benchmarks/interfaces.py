@@ -15,19 +15,36 @@ from .settings import Row, Settings, Workload
 from .timing import compete
 
 _CASES = [
-    *((way, shape) for way in ("batch_norm", "BatchNormFunction", "compiled") for shape in ("48x96", "3000x520", "24x192x700")),
-    *(("BatchNorm2d", shape + layout) for shape in ("8x512x7x7", "32x128x28x28", "32x64x56x56") for layout in ("", ":transposed")),
-    *(("BatchNorm3d", shape + layout) for shape in ("2x256x4x7x7", "4x32x16x56x56") for layout in ("", ":transposed")),
+    *(
+        (way, shape)
+        for way in ("batch_norm", "BatchNormFunction", "compiled")
+        for shape in ("48x96", "3000x520", "24x192x700")
+    ),
+    *(
+        ("BatchNorm2d", shape + layout)
+        for shape in ("8x512x7x7", "32x128x28x28", "32x64x56x56")
+        for layout in ("", ":transposed")
+    ),
+    *(
+        ("BatchNorm3d", shape + layout)
+        for shape in ("2x256x4x7x7", "4x32x16x56x56")
+        for layout in ("", ":transposed")
+    ),
 ]
 
 
 def _way_in(way: str, layer: nn.Module, ours: bool) -> Callable[[Tensor], Tensor]:
     if way == "compiled":
         return torch.compile(layer, dynamic=False)
-    functions = {"batch_norm": bn_ext.batch_norm, "BatchNormFunction": bn_ext.BatchNormFunction.apply}
+    functions = {
+        "batch_norm": bn_ext.batch_norm,
+        "BatchNormFunction": bn_ext.BatchNormFunction.apply,
+    }
     if way not in functions:
         return layer
-    state = {name: getattr(layer, name) for name in ("running_mean", "running_var", "weight", "bias")}
+    state = {
+        name: getattr(layer, name) for name in ("running_mean", "running_var", "weight", "bias")
+    }
     return functools.partial(functions[way] if ours else F.batch_norm, **state, training=True)  # type: ignore[arg-type]
 
 

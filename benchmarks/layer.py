@@ -27,10 +27,14 @@ def compare(workload: Workload, settings: Settings, gradient_layout: str | None 
     row: Row = {"name": workload.name, "shape": str(workload), "details": {}}
     for operation in OPERATIONS:
         with torch.set_grad_enabled(operation != "evaluation"):
-            work = {name: work_of(operation, each, input, gradient) for name, each in layers.items()}
+            work = {
+                name: work_of(operation, each, input, gradient) for name, each in layers.items()
+            }
             work["limit"] = limit_of(operation, input)
             if input.is_cuda:
-                work |= {f"replayed {name}": replayed(work[name]) for name in ("stock", "ours", "limit")}
+                work |= {
+                    f"replayed {name}": replayed(work[name]) for name in ("stock", "ours", "limit")
+                }
             timings = compete(work, settings.device, settings.seconds)
         row[f"{operation} µs"] = timings.microseconds("ours")
         row[f"{operation} x"] = timings.ratio("stock", "ours")
@@ -41,7 +45,10 @@ def compare(workload: Workload, settings: Settings, gradient_layout: str | None 
             row[f"{operation} x replayed"] = timings.ratio("replayed stock", "replayed ours")
         row[f"{operation} / limit"] = timings.ratio(f"{prefix}ours", f"{prefix}limit")
         row["details"][operation] = {
-            name: {"µs": timings.microseconds(name), "faults": statistics.median(timings.faults[name])}
+            name: {
+                "µs": timings.microseconds(name),
+                "faults": statistics.median(timings.faults[name]),
+            }
             for name in work
         }
     return row

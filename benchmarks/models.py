@@ -37,7 +37,11 @@ def _conformer() -> list[nn.Module]:
     """Four convolution modules."""
     layers: list[nn.Module] = []
     for _ in range(4):
-        layers += [nn.Conv1d(256, 512, 1), nn.GLU(1), nn.Conv1d(256, 256, 15, padding=7, groups=256)]
+        layers += [
+            nn.Conv1d(256, 512, 1),
+            nn.GLU(1),
+            nn.Conv1d(256, 256, 15, padding=7, groups=256),
+        ]
         layers += [nn.BatchNorm1d(256), nn.SiLU(), nn.Conv1d(256, 256, 1)]
     return layers
 
@@ -49,12 +53,16 @@ _MODELS: dict[str, tuple[Callable[[], list[nn.Module]], tuple[int, ...]]] = {
 }
 
 
-def _trainer(model: nn.Module, run: Any, input: Tensor, target: Tensor, settings: Settings) -> Callable[[], Tensor]:
+def _trainer(
+    model: nn.Module, run: Any, input: Tensor, target: Tensor, settings: Settings
+) -> Callable[[], Tensor]:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
     def train() -> Tensor:
         optimizer.zero_grad()
-        with torch.autocast(input.device.type, settings.dtype, enabled=settings.dtype.itemsize == 2):
+        with torch.autocast(
+            input.device.type, settings.dtype, enabled=settings.dtype.itemsize == 2
+        ):
             loss = nn.functional.mse_loss(run(input), target)
         loss.backward()
         optimizer.step()

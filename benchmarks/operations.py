@@ -21,7 +21,9 @@ def stock_and_ours(shape: Sequence[int], settings: Settings) -> tuple[nn.Module,
     return stock, bn_ext.convert(copy.deepcopy(stock))
 
 
-def step(function: Callable[..., Tensor], layer: nn.Module, inputs: Sequence[Tensor], gradient: Tensor) -> Callable[[], Any]:
+def step(
+    function: Callable[..., Tensor], layer: nn.Module, inputs: Sequence[Tensor], gradient: Tensor
+) -> Callable[[], Any]:
     leaves = [*inputs, *layer.parameters()]
     return lambda: torch.autograd.grad(function(*inputs), leaves, gradient)
 
@@ -33,16 +35,19 @@ def work_of(operation: str, layer: Any, input: Tensor, gradient: Tensor) -> Work
 
 def limit_of(operation: str, input: Tensor) -> Work:
     """Only moves the bytes, into memory that is already there."""
-    first, second, result = torch.ones(3, -(-input.nbytes // 4), device=input.device)
-    reads = {"forward": [first], "step": [first, first, second], "evaluation": []}[operation]
+    first, second, result, other = torch.ones(4, -(-input.nbytes // 4), device=input.device)
+    # A GPU can keep the input on chip between the passes.
+    reduces = input.is_cpu and operation != "evaluation"
 
     def work() -> None:
-        # A GPU can keep the input on chip between the passes.
-        for each in reads if input.is_cpu else ():
-            each.sum()
+        if reduces:
+            first.sum()
         result.copy_(first)
         if operation == "step":
-            torch.add(first, second, out=result)
+            if reduces:
+                first.sum()
+                second.sum()
+            torch.add(first, second, out=other)
 
     return work
 
@@ -65,4 +70,6 @@ def check_layer(ours: nn.Module, stock: nn.Module, input: Tensor, gradient: Tens
         return [output.detach(), *torch.autograd.grad(output, x, gradient.to(x.dtype))]
 
     exact = copy.deepcopy(stock).double()
-    check(lambda: results(ours, input), lambda: results(exact, input.detach().double()), input.dtype)
+    check(
+        lambda: results(ours, input), lambda: results(exact, input.detach().double()), input.dtype
+    )

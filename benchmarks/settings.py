@@ -38,7 +38,9 @@ LAYOUTS = ("contiguous", "transposed", "sliced")
 
 with Path(__file__).with_name("workloads.csv").open() as _file:
     WORKLOADS = [
-        Workload(row["name"], tuple(map(int, row["shape"].split("x"))), row["layout"], row["size_class"])
+        Workload(
+            row["name"], tuple(map(int, row["shape"].split("x"))), row["layout"], row["size_class"]
+        )
         for row in csv.DictReader(_file)
     ]
 
@@ -63,4 +65,6 @@ class Settings:
         if layout == "transposed":
             first = 1 if len(shape) > 2 else 0
             return values.movedim(first, -1).contiguous().movedim(-1, first)
-        return torch.cat([values, values[:, :3]], 1)[:, : shape[1]] if layout == "sliced" else values
+        return (
+            torch.cat([values, values[:, :3]], 1)[:, : shape[1]] if layout == "sliced" else values
+        )

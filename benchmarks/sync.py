@@ -46,7 +46,9 @@ class _ByHand(nn.BatchNorm1d):
         self.running_var.lerp_(var.detach(), 0.1)
         scale = self.weight * torch.rsqrt(var + self.eps)
         shape = [-1] + [1] * (x.dim() - 2)
-        return torch.addcmul((self.bias - mean * scale).view(shape), x, scale.view(shape)).to(input.dtype)
+        return torch.addcmul((self.bias - mean * scale).view(shape), x, scale.view(shape)).to(
+            input.dtype
+        )
 
 
 def _in_step(work: dict[str, Work], device: str) -> Timings:

@@ -1,6 +1,7 @@
 """Times contenders in turns, so that a noisy machine treats them alike."""
 
 import dataclasses
+import random
 import resource
 import statistics
 import time
@@ -46,14 +47,17 @@ def _turn(work: Work, calls: int, device: str) -> tuple[float, float]:
 def compete(contenders: Mapping[str, Work], device: str, seconds: float) -> Timings:
     """Spends about `seconds` on each contender."""
     calls = {
-        name: 1 + int(_TURN_SECONDS / _turn(work, 1, device)[0]) for name, work in contenders.items()
+        name: 1 + int(_TURN_SECONDS / _turn(work, 1, device)[0])
+        for name, work in contenders.items()
     }
     timings = Timings({name: [] for name in contenders}, {name: [] for name in contenders})
     end, turns = time.perf_counter() + seconds * len(contenders), 0
+    # In a fixed order, one contender would always find the caches colder than the others.
+    chance = random.Random(0)
     while turns < _FEWEST_TURNS or time.perf_counter() < end:
         turns += 1
-        for name, work in contenders.items():
-            elapsed, faults = _turn(work, calls[name], device)
+        for name in chance.sample(list(contenders), len(contenders)):
+            elapsed, faults = _turn(contenders[name], calls[name], device)
             timings.seconds[name].append(elapsed)
             timings.faults[name].append(faults)
     return timings

@@ -11,7 +11,9 @@ _SHAPES = ((300, 37), (6, 5, 419), (40000, 3))
 _TOLERANCE = 1e-4
 
 
-def _step(layer: torch.nn.Module, input: torch.Tensor, gradient: torch.Tensor) -> list[torch.Tensor]:
+def _step(
+    layer: torch.nn.Module, input: torch.Tensor, gradient: torch.Tensor
+) -> list[torch.Tensor]:
     input = input.clone().requires_grad_()
     output = layer(input)
     gradients = torch.autograd.grad(output, [input, *layer.parameters()], gradient)
@@ -25,11 +27,19 @@ def self_check(device: str) -> tuple[bool, str]:
     with explain() as explanation:
         for shape in _SHAPES:
             input, gradient = torch.randn(2, *shape, generator=generator) + 3
-            ours = _step(BatchNorm1d(shape[1], device=device), input.to(device), gradient.to(device))
-            exact = _step(torch.nn.BatchNorm1d(shape[1]).double(), input.double(), gradient.double())
-            errors += [(a - b).abs().max() / b.abs().max() for a, b in zip(ours, exact, strict=True)]
+            ours = _step(
+                BatchNorm1d(shape[1], device=device), input.to(device), gradient.to(device)
+            )
+            exact = _step(
+                torch.nn.BatchNorm1d(shape[1]).double(), input.double(), gradient.double()
+            )
+            errors += [
+                (a - b).abs().max() / b.abs().max() for a, b in zip(ours, exact, strict=True)
+            ]
     worst = torch.stack(errors).max().item()
-    path = f"without the kernels: {explanation.fallbacks[0]}" if explanation.fallbacks else "kernels"
+    path = (
+        f"without the kernels: {explanation.fallbacks[0]}" if explanation.fallbacks else "kernels"
+    )
     return worst < _TOLERANCE, f"{path}, largest relative error {worst:.1e}"
 
 

@@ -93,7 +93,9 @@ def _gradients(
         except native.module.Refusal as refusal:
             reason = str(refusal)
     dispatch.note_fallback(reason)
-    return _reference_gradients(saved, grad_output, needed, bias_dtype, getattr(engine, "group", None))
+    return _reference_gradients(
+        saved, grad_output, needed, bias_dtype, getattr(engine, "group", None)
+    )
 
 
 def _reference_gradients(

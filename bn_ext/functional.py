@@ -44,9 +44,12 @@ def batch_norm(
         return input.tracer.create_proxy("call_function", batch_norm, (), arguments)  # type: ignore[return-value]
     training = training and not frozen
     if is_grad_enabled() and (
-        getattr(running_mean, "requires_grad", False) or getattr(running_var, "requires_grad", False)
+        getattr(running_mean, "requires_grad", False)
+        or getattr(running_var, "requires_grad", False)
     ):
-        raise RuntimeError("batch norm is not differentiable with respect to its running statistics")
+        raise RuntimeError(
+            "batch norm is not differentiable with respect to its running statistics"
+        )
     if training and momentum is None and num_batches_tracked is None and running_mean is not None:
         raise TypeError("momentum=None needs num_batches_tracked")
     call = Call(
@@ -103,7 +106,13 @@ def run(
                 return differentiate(input, weight, bias, residual, call, kernels)
             return kernels.infer(input, weight, bias, residual, call)
         # Arguments of the wrong kind can fail on the way to the binding. The checks name them.
-        except (native.module.Refusal, ArithmeticError, AttributeError, IndexError, TypeError) as refusal:
+        except (
+            native.module.Refusal,
+            ArithmeticError,
+            AttributeError,
+            IndexError,
+            TypeError,
+        ) as refusal:
             reason = str(refusal)
     output = _run_reference(input, weight, bias, residual, call, group)
     dispatch.note_fallback(reason)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.jit import is_scripting
 
 from . import checks, collectives, reference
 from .call import Call
@@ -95,14 +96,14 @@ class FusedBatchNorm(StockBatchNorm):
         `mask` is True where valid, and has the input's shape without the channel dimension.
         `lengths` gives the valid prefix of each sequence instead.
         """
-        if torch.jit.is_scripting():
+        if is_scripting():
             self._check_input_dim(input)
             call = self._call(
                 self.running_mean, self.running_var, self.num_batches_tracked, mask, lengths
             )
             return reference.batch_norm(input, self.weight, self.bias, residual, call, True, True)
         else:
-            if isinstance(input, torch.fx.Proxy):
+            if isinstance(input, Proxy):
                 return self._as_graph_node(input, mask=mask, lengths=lengths, residual=residual)
             self._check_input_dim(input)
             weight, bias, running_mean, running_var, counter = layer_tensors(self)

@@ -28,7 +28,9 @@ _OPTIONS = (
 
 
 def _define(name: str, schema: str, make_kernel: Callable[[bool], Callable[..., Any]]) -> None:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.define(
+        name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    )
     _library.impl(name, make_kernel(True), "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"bn_ext::{name}", make_kernel(False), lib=_library)

@@ -20,7 +20,12 @@ DTYPES = {
     "float16-mixed": (torch.float16, torch.float32),
     "bfloat16-mixed": (torch.bfloat16, torch.float32),
 }
-LAYERS = {2: bn_ext.BatchNorm1d, 3: bn_ext.BatchNorm1d, 4: bn_ext.BatchNorm2d, 5: bn_ext.BatchNorm3d}
+LAYERS = {
+    2: bn_ext.BatchNorm1d,
+    3: bn_ext.BatchNorm1d,
+    4: bn_ext.BatchNorm2d,
+    5: bn_ext.BatchNorm3d,
+}
 
 
 def randomized(layer):
@@ -106,7 +111,9 @@ def check_step(
     layer.to(backend.device)
     with on_kernels() if kernels else contextlib.nullcontext():
         output = (run(layer) if run else layer)(ours[0], **extras)
-        gradients = torch.autograd.grad(output, [*ours, *layer.parameters()], placed(padded(gradient)))
+        gradients = torch.autograd.grad(
+            output, [*ours, *layer.parameters()], placed(padded(gradient))
+        )
 
     assert output.dtype == dtype
     assert output.dim() > 3 or output.is_contiguous()

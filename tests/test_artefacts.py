@@ -13,7 +13,9 @@ import bn_ext
 
 from .parity import assert_same_state, randomized, twins
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning"
+)
 
 
 class Padded(nn.Module):
@@ -25,7 +27,9 @@ class Padded(nn.Module):
 
     def forward(self, x, lengths):
         x = self.masked(self.plain(x), lengths=lengths, residual=x)
-        return self.last(x.transpose(1, 2), mask=torch.arange(x.shape[2]).to(lengths) < lengths[:, None])
+        return self.last(
+            x.transpose(1, 2), mask=torch.arange(x.shape[2]).to(lengths) < lengths[:, None]
+        )
 
 
 def example(path, samples=6, length=9):

@@ -61,7 +61,9 @@ def test_subclasses_are_left_alone():
     assert kinds(bn_ext.revert(model)) == before
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU(True), nn.LeakyReLU(0.3), nn.SiLU(), nn.GELU()], ids=str)
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU(True), nn.LeakyReLU(0.3), nn.SiLU(), nn.GELU()], ids=str
+)
 def test_fuse_activation(path, activation):
     ours, stock = twins(nn.Sequential(nn.BatchNorm1d(4), activation, nn.Linear(4, 2)), path)
     for _ in range(2):
@@ -117,7 +119,9 @@ def test_revert_refuses_by_name_and_changes_nothing(option):
 def test_sync_keeps_the_state_and_the_extras():
     model = randomized(nn.Sequential(nn.BatchNorm2d(3), bn_ext.BatchNorm2d(3, activation="silu")))
     synchronized = bn_ext.convert(copy.deepcopy(model), sync=True, process_group="group")
-    assert [(type(each), each.process_group) for each in synchronized] == [(bn_ext.SyncBatchNorm, "group")] * 2
+    assert [(type(each), each.process_group) for each in synchronized] == [
+        (bn_ext.SyncBatchNorm, "group")
+    ] * 2
     assert synchronized[1].activation == "silu"
     assert_identical(synchronized.state_dict(), model.state_dict())
 

@@ -70,13 +70,18 @@ def on_rank_joined(rank, backend, rows, tail, dtypes, options, members=None, div
     # As when only the first rank counts FLOPs: its call cannot use the kernels.
     diverted = diverts and rank == 0
     with contextlib.nullcontext() if diverted else on_kernels(4):
-        with collectives(1), FlopCounterMode(display=False) if diverted else contextlib.nullcontext():
+        with (
+            collectives(1),
+            FlopCounterMode(display=False) if diverted else contextlib.nullcontext(),
+        ):
             output = layer(ours[0], mask=own_mask, residual=ours[1])
         with collectives(1):
             output.backward(share(gradient).to(backend.device))
     oracle.assert_output(output, share(exact_output))
     for mine, whole in zip(ours, exact, strict=True):
-        oracle.assert_within(mine.grad, share(whole.grad), 1e-4 * whole.grad.abs().max(), "gradient")
+        oracle.assert_within(
+            mine.grad, share(whole.grad), 1e-4 * whole.grad.abs().max(), "gradient"
+        )
     for mine, whole in zip(layer.parameters(), expected.layer.parameters(), strict=True):
         dist.all_reduce(mine.grad, group=group)
         oracle.assert_gradient(mine.grad, whole.grad)
@@ -144,7 +149,9 @@ WRAPPERS = {
     "ddp": lambda model, _: DistributedDataParallel(model),
     "ddp-checkpoint": lambda model, _: DistributedDataParallel(Checkpointed(model, False)),
     "ddp-reentrant": lambda model, _: DistributedDataParallel(Checkpointed(model, True)),
-    "ddp-compiled": lambda model, _: torch.compile(DistributedDataParallel(model), backend="aot_eager"),
+    "ddp-compiled": lambda model, _: torch.compile(
+        DistributedDataParallel(model), backend="aot_eager"
+    ),
     "fsdp": sharded,
     "fsdp1": lambda model, device: FullyShardedDataParallel(
         model, device_id=torch.device(device, 0) if device == "cuda" else torch.device(device)
@@ -153,7 +160,9 @@ WRAPPERS = {
 
 
 def on_rank_trains(rank, backend, wrapper, sync):
-    stock = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
+    stock = nn.Sequential(
+        nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2)
+    )
     stock = randomized(stock).to(backend.device)
     model = bn_ext.convert(copy.deepcopy(stock), sync=sync)
     ours = WRAPPERS[wrapper](model, backend.device)

@@ -110,7 +110,12 @@ def test_bad_extras_are_named(path, extras, message, training):
 
 @pytest.mark.parametrize(
     "option",
-    [{"activation": "tanh"}, {"ghost_batch_size": 1}, {"ghost_batch_size": 2.5}, {"channel_dim": 0}],
+    [
+        {"activation": "tanh"},
+        {"ghost_batch_size": 1},
+        {"ghost_batch_size": 2.5},
+        {"channel_dim": 0},
+    ],
     ids=str,
 )
 def test_bad_options_are_named(option):
@@ -163,7 +168,9 @@ def test_the_binding_survives_any_argument(path):
     def valid_arguments():
         x, vector = path.randn(6, 4, 5), path.randn(4)
         counter = torch.zeros((), dtype=torch.int64, device=path.device)
-        call = Call(vector + 1, vector.exp(), counter, x[:, 0] > 0, training=True, activation="relu")
+        call = Call(
+            vector + 1, vector.exp(), counter, x[:, 0] > 0, training=True, activation="relu"
+        )
         table = path.randn(1, 3, 4, dtype=torch.float64).exp()
         shared = [x, vector, vector, x, list(call)]
         return chance.choice(
@@ -176,7 +183,13 @@ def test_the_binding_survives_any_argument(path):
     def spoiled(value):
         choices = [None, 0, -1, 2**70, float("nan"), "relu", (), path.randn(0), path.randn(7, 3)]
         if torch.is_tensor(value):
-            choices += [value.long(), value.half(), value.to("meta"), value[None], value.to_sparse()]
+            choices += [
+                value.long(),
+                value.half(),
+                value.to("meta"),
+                value[None],
+                value.to_sparse(),
+            ]
             choices += [value.flatten()[:1].expand(value.numel()).view(value.shape)]
             choices += [value.narrow(dim, 0, value.shape[dim] - 1) for dim in range(value.dim())]
         return chance.choice(choices)

@@ -98,13 +98,18 @@ def test_activations_over_their_whole_range(backend, activation, dtype):
     (expected_slope,) = torch.autograd.grad(expected.sum(), z)
     close = 1e-6 if dtype == torch.float32 else 1e-14
     torch.testing.assert_close(
-        (output, slope), (expected.to(dtype), expected_slope), rtol=close, atol=close, equal_nan=True
+        (output, slope),
+        (expected.to(dtype), expected_slope),
+        rtol=close,
+        atol=close,
+        equal_nan=True,
     )
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
 @pytest.mark.parametrize(
-    ("shape", "size"), [((96, 20), 32), ((100, 3), 30), ((10, 4, 70), 4), ((9, 5, 3), 2), ((8, 5), 64)]
+    ("shape", "size"),
+    [((96, 20), 32), ((100, 3), 30), ((10, 4, 70), 4), ((9, 5, 3), 2), ((8, 5), 64)],
 )
 def test_ghost_batches_are_stock_applied_to_each_chunk(backend, shape, size, momentum):
     check_step(backend, shape, ghost_batch_size=size, momentum=momentum)
@@ -152,7 +157,9 @@ def test_a_frozen_layer_stays_frozen(backend):
 def test_everything_at_once(backend):
     shape = (11, 60, 7)
     options = {"activation": "silu", "channel_dim": -1, "ghost_batch_size": 4, "momentum": None}
-    layer, _ = check_step(backend, shape, lengths=torch.randint(61, (11,)), residual=True, **options)
+    layer, _ = check_step(
+        backend, shape, lengths=torch.randint(61, (11,)), residual=True, **options
+    )
     assert list(layer.state_dict()) == list(nn.BatchNorm1d(7).state_dict())
 
 
@@ -160,7 +167,9 @@ def test_everything_at_once(backend):
 def test_backward_saves_nothing_of_the_input_size_but_its_operands(path, activation):
     layer = randomized(bn_ext.BatchNorm1d(8, activation=activation, device=path.device))
     input, residual = (path.randn(500, 8, requires_grad=True) for _ in range(2))
-    saved = [each for each in layer(input, residual=residual).grad_fn.saved_tensors if each is not None]
+    saved = [
+        each for each in layer(input, residual=residual).grad_fn.saved_tensors if each is not None
+    ]
     large = [each.data_ptr() for each in saved if each.numel() > 8]
     assert large == [input.data_ptr(), residual.data_ptr()][: 2 if activation else 1]
 

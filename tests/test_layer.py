@@ -113,7 +113,9 @@ def test_backward_uses_the_statistics_of_its_own_forward(path, create_graph):
     output = ours(input)
     ours.train()(input * 10 + 5)
     found = torch.autograd.grad(output.sum(), [input, ours.weight], create_graph=create_graph)
-    torch.testing.assert_close(found, torch.autograd.grad(stock(input).sum(), [input, stock.weight]))
+    torch.testing.assert_close(
+        found, torch.autograd.grad(stock(input).sum(), [input, stock.weight])
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"ghost_batch_size": 8}], ids=str)
@@ -139,7 +141,9 @@ def test_training_without_gradients(path, mode):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"affine": False}, {"track_running_stats": False}], ids=str
+)
 def test_lazy_layers(path, rank, options):
     name = f"LazyBatchNorm{rank}d"
     ours, stock = (getattr(each, name)(device=path.device, **options) for each in (bn_ext, nn))

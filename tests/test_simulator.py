@@ -105,7 +105,11 @@ def test_a_cuda_error_becomes_an_exception(card):
 
 
 def test_which_cards_a_build_runs_on():
-    runs = [card for card in [(7, 0), (7, 5), (8, 0), (8, 9), (9, 0), (12, 0)] if dispatch.runs_on("7.5 8.6", card)]
+    runs = [
+        card
+        for card in [(7, 0), (7, 5), (8, 0), (8, 9), (9, 0), (12, 0)]
+        if dispatch.runs_on("7.5 8.6", card)
+    ]
     assert runs == [(7, 5), (8, 9)]
     assert dispatch.runs_on("9.0+PTX", (12, 0)) and not dispatch.runs_on("9.0+PTX", (8, 9))
 

@@ -30,7 +30,9 @@ def test_the_thread_count_changes_no_bit(cpu, set_threads, shape, layout):
     for threads in (1, 2, 3, 16):
         set_threads(threads)
         with on_kernels(4):
-            found.append(step_bits(plain, input, gradient) + step_bits(fused, input, gradient, mask=mask))
+            found.append(
+                step_bits(plain, input, gradient) + step_bits(fused, input, gradient, mask=mask)
+            )
         assert_identical(found[-1], found[0])
 
 
@@ -50,7 +52,13 @@ def large_shapes(root):
     with (root / "benchmarks/workloads.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["size_class"] != "small"]
     yield from ((tuple(map(int, row["shape"].split("x"))), row["layout"]) for row in rows)
-    for shape in [(8, 1, 1_000_000), (4_000_000, 1), (2, 2_000_000), (1, 3, 2_000_000), (33, 67, 2001)]:
+    for shape in [
+        (8, 1, 1_000_000),
+        (4_000_000, 1),
+        (2, 2_000_000),
+        (1, 3, 2_000_000),
+        (33, 67, 2001),
+    ]:
         yield from ((shape, layout) for layout in ("contiguous", "transposed"))
 
 
@@ -58,15 +66,22 @@ def large_shapes(root):
 def test_the_work_divides_evenly(cpu, pytestconfig, threads):
     for shape, layout in large_shapes(pytestconfig.rootpath):
         output = torch.empty(shape)
-        input = output if layout == "contiguous" else torch.empty(shape[:1] + shape[:0:-1]).transpose(1, -1)
+        input = (
+            output
+            if layout == "contiguous"
+            else torch.empty(shape[:1] + shape[:0:-1]).transpose(1, -1)
+        )
         plan = native.module.describe_plan(input, output, Call(None, None, training=True), threads)
         # A thread is only woken for enough work to repay it.
         assert plan["threads"] >= min(threads, input.numel() // 32768), shape
-        busiest = -(-plan["tasks"] // plan["threads"])
-        assert plan["tasks"] / (busiest * plan["threads"]) >= 0.75, (shape, layout, plan)
+        busiest = -(-plan["tasks"] // plan["threads"]) / plan["tasks"] * input.numel()
+        # Waiting for 64K elements takes about as long as starting the threads.
+        assert busiest <= 1.2 * input.numel() / plan["threads"] + 65536, (shape, layout, plan)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several instruction sets")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="only x86-64 has several instruction sets"
+)
 def test_wide_instructions_stay_in_their_own_namespaces():
     listing = subprocess.run(
         ["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", native.module.__file__],
@@ -75,7 +90,9 @@ def test_wide_instructions_stay_in_their_own_namespaces():
         check=True,
     ).stdout
     functions = [each.partition("\n") for each in listing.split("\n\n")]
-    wide = [(name, "%zmm" in body) for name, _, body in functions if "%ymm" in body or "%zmm" in body]
+    wide = [
+        (name, "%zmm" in body) for name, _, body in functions if "%ymm" in body or "%zmm" in body
+    ]
     assert wide
     for name, needs_avx512 in wide:
         assert "avx512::" in name or ("avx2::" in name and not needs_avx512), name

@@ -45,7 +45,9 @@ def test_module_db(path, name, dtype, training):
     for sample in samples:
         built, inputs = sample.constructor_input, sample.forward_input.args
         ours, stock = (
-            getattr(package, name)(*built.args, **built.kwargs).to(path.device, dtype).train(training)
+            getattr(package, name)(*built.args, **built.kwargs)
+            .to(path.device, dtype)
+            .train(training)
             for package in (bn_ext, nn)
         )
         with on_kernels(2):

@@ -98,7 +98,8 @@ void backward(py::handle input, py::handle weight, py::handle bias, py::handle r
     problem.source = problem.applies() ? Source::kStored : Source::kBatch;
   } else {
     const bool through_statistics = request.flag(kTrainingField) && problem.has(kOutput);
-    const bool needs_sums = through_statistics || problem.grad_weight.data || problem.grad_bias.data;
+    const bool needs_sums =
+        through_statistics || problem.grad_weight.data || problem.grad_bias.data;
     problem.source = needs_sums ? Source::kBatch : Source::kRunning;
   }
   run(problem, request.device());

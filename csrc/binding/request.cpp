@@ -23,7 +23,8 @@ Request::Request(py::handle input, py::handle weight, py::handle bias, py::handl
   if (!PyTuple_Check(call.ptr()) || PyTuple_GET_SIZE(call.ptr()) != kFieldCount) {
     throw Refusal("call is not a bn_ext.call.Call");
   }
-  if (!has_kernels(input_.device)) input_.refuse("is on a device that this build has no kernels for");
+  if (!has_kernels(input_.device))
+    input_.refuse("is on a device that this build has no kernels for");
   if (input_.rank < 2) input_.refuse("has fewer than two dimensions");
   const Index channel_dim = integer(field(kChannelDimField), "channel_dim");
   if (channel_dim != 1 && channel_dim != -1) throw Refusal("channel_dim is neither 1 nor -1");
@@ -57,8 +58,8 @@ double Request::number(Field which) const {
   return value;
 }
 
-Tensor Request::beside_input(py::handle object, const char* name, bool fresh) const {
-  const Tensor tensor(object, name, fresh);
+Tensor Request::beside_input(py::handle object, const char* name, bool never_negated) const {
+  const Tensor tensor(object, name, never_negated);
   tensor.require_device(input_.device);
   return tensor;
 }
@@ -114,7 +115,7 @@ double* Request::table(py::handle object, const char* name, Index& groups, Index
 
 int64_t* Request::counter() const {
   if (field(kCounterField).is_none()) return nullptr;
-  const Tensor tensor = beside_input(field(kCounterField), "num_batches_tracked");
+  const Tensor tensor = beside_input(field(kCounterField), "num_batches_tracked", true);
   tensor.require_type(kInt64, "is not int64");
   tensor.rank == 0 ? tensor.require_shape({}) : tensor.require_shape({1});
   return reinterpret_cast<int64_t*>(tensor.data);

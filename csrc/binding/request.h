@@ -29,7 +29,8 @@ enum class Use { kRead, kUpdate, kFill };
 class Request {
  public:
   // Takes what forward and backward share.
-  Request(py::handle input, py::handle weight, py::handle bias, py::handle residual, py::handle call);
+  Request(py::handle input, py::handle weight, py::handle bias, py::handle residual,
+          py::handle call);
 
   py::handle field(Field field) const { return PyTuple_GET_ITEM(call_.ptr(), field); }
   bool flag(Field field) const;
@@ -47,7 +48,7 @@ class Request {
   Problem problem{};
 
  private:
-  Tensor beside_input(py::handle object, const char* name, bool fresh = false) const;
+  Tensor beside_input(py::handle object, const char* name, bool never_negated = false) const;
   View view_of(const Tensor& tensor) const;
   void set_groups();
   void set_activation();

@@ -13,8 +13,8 @@ bool operator==(DLDataType a, DLDataType b) {
 
 // DLPack does not show this bit.
 bool is_negated(py::handle tensor) {
-  const auto negated =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(torch_api().is_neg.ptr(), tensor.ptr()));
+  const auto negated = py::reinterpret_steal<py::object>(
+      PyObject_CallOneArg(torch_api().is_neg.ptr(), tensor.ptr()));
   if (!negated) throw py::error_already_set();
   return negated.ptr() == Py_True;
 }
@@ -30,13 +30,13 @@ bool points_nowhere(py::handle tensor, const char* data, int element_size) {
 
 }  // namespace
 
-Tensor::Tensor(py::handle object, const char* name, bool fresh) : name_(name) {
+Tensor::Tensor(py::handle object, const char* name, bool never_negated) : name_(name) {
   const TorchApi& torch = torch_api();
   const py::handle object_type = py::type::handle_of(object);
   if (!object_type.is(torch.tensor_type) && !object_type.is(torch.parameter_type)) {
     refuse(std::string("is a ") + Py_TYPE(object.ptr())->tp_name + ", not a plain tensor");
   }
-  if (!fresh && is_negated(object)) refuse("is lazily negated");
+  if (!never_negated && is_negated(object)) refuse("is lazily negated");
 
   DLTensor tensor;
   if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {

@@ -22,9 +22,9 @@ class Tensor {
  public:
   static constexpr int kMaxRank = 3;
 
-  // Refuses anything but a plain tensor whose values lie in memory as they are. A `fresh` one was
-  // allocated for this call, and is spared the slowest check.
-  Tensor(py::handle object, const char* name, bool fresh = false);
+  // Refuses anything but a plain tensor whose values lie in memory as they are. Asking whether it
+  // is lazily negated is slow, and is left out where it is `never_negated`.
+  Tensor(py::handle object, const char* name, bool never_negated = false);
 
   [[noreturn]] void refuse(const std::string& fault) const;
   void require_device(DLDevice expected) const;

@@ -33,7 +33,8 @@ void load_torch_api() {
   api.is_neg = py::object(api.tensor_type.attr("is_neg")).release();
   api.exchange = find_exchange(api.tensor_type);
   // A lookup in torch's extension module also searches the libraries that it depends on.
-  const py::bytes path = py::module_::import("os").attr("fsencode")(torch.attr("_C").attr("__file__"));
+  const py::bytes path =
+      py::module_::import("os").attr("fsencode")(torch.attr("_C").attr("__file__"));
   void* library = dlopen(std::string(path).c_str(), RTLD_LAZY | RTLD_NOLOAD);
   find_symbol(library, "torch_parallel_for", api.threads.parallel_for);
   find_symbol(library, "torch_get_num_threads", api.threads.get_num_threads);

@@ -57,7 +57,8 @@ BN_INLINE void write_channels(Series series, Dtype dtype, Strip strip,
   });
 }
 
-// A table is (groups, rows, channels). One of three rows starts with the count; one of two has none.
+// A table is (groups, rows, channels). One of three rows starts with the count; one of two has
+// none.
 template <int kRows, int K>
 BN_INLINE void read_table(const double* table, Index channels, Strip strip,
                           Totals<K>& __restrict__ totals) {

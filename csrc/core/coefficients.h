@@ -50,20 +50,30 @@ BN_INLINE void recall_forward(const Problem& problem, Strip strip, Totals<K>& st
   normalizing_coefficients(problem, strip, statistics, coefficients);
 }
 
-// `totals` holds the merged moments if the problem reduces, and becomes the statistics. Of several
-// workers that finalize one strip, only one `stores`.
+// Takes a strip's merged totals; those of forward become the statistics. Of several workers that
+// hold them, only one `stores`.
+template <bool kBackward, int K>
+BN_INLINE void record_totals(const Problem& problem, Strip strip, bool stores, Totals<K>& totals) {
+  if constexpr (kBackward) {
+    if (stores) write_table<2>(problem.gradient_sums, problem.channels, strip, totals);
+  } else {
+    for (int i = 0; i < strip.size; ++i) totals.set(i, moments_to_statistics(totals.get(i)));
+    if (stores) write_table<3>(problem.statistics, problem.channels, strip, totals);
+  }
+}
+
+// `totals` holds the merged moments if the problem reduces, and becomes the statistics.
 template <class T, int K>
 BN_INLINE void finalize_forward(const Problem& problem, Strip strip, bool stores, Totals<K>& totals,
                                 Coefficients<T, K>& coefficients) {
   if (problem.source == Source::kBatch) {
-    for (int i = 0; i < strip.size; ++i) totals.set(i, moments_to_statistics(totals.get(i)));
+    record_totals<false>(problem, strip, stores, totals);
   } else if (problem.source == Source::kRunning) {
     read_running(problem, strip, totals);
+    if (stores && problem.statistics)
+      write_table<3>(problem.statistics, problem.channels, strip, totals);
   } else {
     read_table<3>(problem.statistics, problem.channels, strip, totals);
-  }
-  if (stores && problem.statistics && problem.source != Source::kStored) {
-    write_table<3>(problem.statistics, problem.channels, strip, totals);
   }
   normalizing_coefficients(problem, strip, totals, coefficients);
 }
@@ -74,7 +84,7 @@ BN_INLINE void finalize_backward(const Problem& problem, Strip strip, bool store
                                  const Totals<K>& statistics, Totals<K>& sums,
                                  Coefficients<T, K>& __restrict__ coefficients) {
   if (problem.source == Source::kBatch) {
-    if (stores) write_table<2>(problem.gradient_sums, problem.channels, strip, sums);
+    record_totals<true>(problem, strip, stores, sums);
   } else if (problem.source == Source::kStored) {
     read_table<2>(problem.gradient_sums, problem.channels, strip, sums);
   } else {

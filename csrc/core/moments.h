@@ -65,6 +65,12 @@ BN_INLINE Total merge(Total a, Total b) {
   }
 }
 
+template <bool kBackward, int K>
+BN_INLINE void merge_into(Totals<K>& __restrict__ totals, const Totals<K>& __restrict__ more,
+                          int size) {
+  for (int i = 0; i < size; ++i) totals.set(i, merge<kBackward>(totals.get(i), more.get(i)));
+}
+
 // Count, mean and biased variance. An overflow becomes NaN: infinity would quietly normalize the
 // whole channel to its bias.
 BN_INLINE Total moments_to_statistics(Total moments) {

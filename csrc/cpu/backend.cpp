@@ -53,6 +53,19 @@ void divide(const ThreadPool& pool, Index tasks, Index threads, Body body) {
   }
 }
 
+// The same for a step that reads `depth` table entries for each channel of each group.
+template <class Body>
+void divide_channels(const ThreadPool& pool, const Problem& problem, Index depth, Body body) {
+  // This many entries take about as long as waking a thread.
+  constexpr Index kThreadEntries = 4096;
+  // Fewer channels than this would leave vectors and cache lines half empty.
+  constexpr Index kFewestChannels = 16;
+  Index threads = std::min(problem.channels * problem.groups * depth / kThreadEntries,
+                           problem.channels / kFewestChannels);
+  if (threads > 1) threads = std::min<Index>(threads, max_threads(pool));
+  divide(pool, problem.channels, threads, body);
+}
+
 // Too large for the stack of a small thread, and too slow to allocate for each call.
 void* thread_scratch(size_t bytes) {
   struct alignas(64) Line {
@@ -119,6 +132,7 @@ void run(Problem problem, const ThreadPool& pool) {
   prefer_huge_pages(problem, kOutput);
   prefer_huge_pages(problem, kGradResidual);
 
+  const bool concludes = problem.concludes();
   const Job job{problem, plan, partials.get()};
   const auto run_phase = [&](auto phase, Index tasks) {
     divide(pool, tasks, plan.threads,
@@ -127,20 +141,20 @@ void run(Problem problem, const ThreadPool& pool) {
   if (plan.whole_strips) {
     run_phase(kernels.finish_strips, strips);
   } else {
-    if (problem.reduces()) run_phase(kernels.reduce_slabs, strips * plan.slabs);
-    run_phase(kernels.apply_slabs, strips * plan.slabs);
+    if (problem.reduces()) {
+      run_phase(kernels.reduce_slabs, strips * plan.slabs);
+      divide_channels(pool, problem, plan.slabs, [&](Range own) { kernels.merge_slabs(job, own); });
+      problem.source = Source::kStored;
+    }
+    if (problem.applies()) run_phase(kernels.apply_slabs, strips * plan.slabs);
   }
-  if (problem.concludes()) conclude(problem, pool);
+  if (concludes) conclude(problem, pool);
 }
 
 void conclude(const Problem& problem, const ThreadPool& pool) {
-  // This many channels and groups take about as long as waking a thread.
-  constexpr Index kThreadEntries = 2048;
-  const Index entries = problem.channels * problem.groups;
-  const Index threads = std::min<Index>(entries / kThreadEntries, max_threads(pool));
   const Kernels& kernels = *chosen_kernels;
   int64_t counter = 0;
-  divide(pool, problem.channels, threads, [&](Range channels) {
+  divide_channels(pool, problem, 1, [&](Range channels) {
     const int64_t after = kernels.conclude(problem, channels);
     if (channels.begin == 0) counter = after;
   });

@@ -32,11 +32,12 @@ void with_worker(const Job& job, void* scratch, Body body) {
 template <class Body>
 void for_each_strip(const Job& job, Range slabs, void* scratch, Body body) {
   with_worker(job, scratch, [&](auto& worker) {
-    const Index count = job.plan.slabs;
-    for (Index strip = slabs.begin / count; strip * count < slabs.end; ++strip) {
+    const Index strips = job.problem.groups * job.plan.strips;
+    for (Index strip = 0; strip < strips; ++strip) {
+      const Range own{ceil_div(slabs.begin - strip, strips), ceil_div(slabs.end - strip, strips)};
+      if (own.size() == 0) continue;
       worker.begin(strip);
-      body(worker, Range{larger<Index>(slabs.begin - strip * count, 0),
-                         smaller(slabs.end - strip * count, count)});
+      body(worker, own);
     }
   });
 }
@@ -54,28 +55,53 @@ void finish_strips(const Job& job, Range strips, void* scratch) {
 
 void reduce_slabs(const Job& job, Range slabs, void* scratch) {
   for_each_strip(job, slabs, scratch, [&](auto& worker, Range own) {
-    for (Index slab = own.begin; slab < own.end; ++slab) worker.reduce_slab_into(slab, job.partials);
+    for (Index slab = own.begin; slab < own.end; ++slab)
+      worker.reduce_slab_into(slab, job.partials);
   });
 }
 
-// Each thread finalizes for itself, which costs less than meeting once more.
 void apply_slabs(const Job& job, Range slabs, void* scratch) {
   for_each_strip(job, slabs, scratch, [&](auto& worker, Range own) {
-    if (job.problem.reduces()) worker.merge_slabs(job.partials);
     worker.finalize(own.begin == 0);
     worker.apply(own);
   });
 }
 
+// The steps on channels alone take this many at a time, on the stack.
+constexpr int kBlock = 128;
+
+template <class Body>
+void for_each_block(Range channels, Body body) {
+  for (Index first = channels.begin; first < channels.end; first += kBlock) {
+    body(Strip{0, first, int(smaller<Index>(kBlock, channels.end - first))});
+  }
+}
+
+void merge_slabs(const Job& job, Range channels) {
+  const Problem& problem = job.problem;
+  const Index slabs = job.plan.slabs;
+  with_pass(problem, [&](auto, auto backward) {
+    for_each_block(channels, [&](Strip strip) {
+      for (; strip.group < problem.groups; ++strip.group) {
+        Totals<kBlock> totals, more;
+        for (Index slab = 0; slab < slabs; ++slab) {
+          const Strip partial{strip.group * slabs + slab, strip.first, strip.size};
+          read_table<3>(job.partials, problem.channels, partial, slab == 0 ? totals : more);
+          if (slab > 0) merge_into<backward>(totals, more, strip.size);
+        }
+        record_totals<backward>(problem, strip, true, totals);
+      }
+    });
+  });
+}
+
 int64_t conclude(const Problem& problem, Range channels) {
-  constexpr int kBlock = 128;
   return with_pass(problem, [&](auto type, auto backward) {
     const int64_t before = read_counter(problem.running);
     int64_t after = before;
-    for (Index first = channels.begin; first < channels.end; first += kBlock) {
-      const Strip strip{0, first, int(smaller<Index>(kBlock, channels.end - first))};
-      after = conclude_strip<decltype(type), decltype(backward)::value, kBlock>(problem, strip, before);
-    }
+    for_each_block(channels, [&](Strip strip) {
+      after = conclude_strip<decltype(type), backward, kBlock>(problem, strip, before);
+    });
     return after;
   });
 }
@@ -84,6 +110,6 @@ int64_t conclude(const Problem& problem, Range channels) {
 
 const Kernels kKernels{BN_NAME(BN_ISA), kVectorBytes, sizeof(Worker<double, true>),
                        finish_strips,   reduce_slabs, apply_slabs,
-                       conclude};
+                       merge_slabs,     conclude};
 
 }  // namespace bn::cpu::BN_ISA

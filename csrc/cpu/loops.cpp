@@ -17,9 +17,6 @@ BN_INLINE ElementCoefficients<Vector<T>> of_channel(const TileCoefficients<T>& k
           broadcast(k[kOffset][channel])};
 }
 
-template <int kCount>
-using Count = std::integral_constant<int, kCount>;
-
 // Calls body(first, count) for whole blocks of kBlock, then for what is left, one at a time.
 template <int kBlock, class Body>
 BN_INLINE void for_each_block(Index total, Body body) {
@@ -34,18 +31,20 @@ template <class P, class T = typename P::T>
 void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
   const P pass(tile);
   const Index width = tile.width;
-  // Several rows at a time share the loads of the coefficients and the sums.
-  for_each_block<4>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
-    for_each_vector<T>(0, width, [&](Index column, auto extent) BN_LAMBDA_INLINE {
-      const auto k = of_columns(coefficients, column);
-      VectorSums<T> block{};
-      for (int i = 0; i < rows; ++i) {
-        pass.prefetch(row + i + 4, column);
-        pass.accumulate(row + i, column, extent, k, block);
+  for_each_block<kReduceRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+    for_each_step<T, P::kStep>(width, [&](Index first, auto extent, auto vectors) BN_LAMBDA_INLINE {
+      for (int i = 0; i < rows; ++i) pass.template prefetch<false>(row + i, first);
+      for (int vector = 0; vector < vectors; ++vector) {
+        const Index column = first + vector * kLanes<T>;
+        const auto k = of_columns(coefficients, column);
+        VectorSums<T> block = VectorSums<T>::none();
+        for (int i = 0; i < rows; ++i) pass.accumulate(row + i, column, extent, k, block);
+        block.add({load<T>(sums.count + column), load<T>(sums.first + column),
+                   load<T>(sums.second + column)});
+        store<T>(sums.first + column, block.first);
+        store<T>(sums.second + column, block.second);
+        if (P::kCounts) store<T>(sums.count + column, block.count);
       }
-      store<T>(sums.first + column, load<T>(sums.first + column) + block.first);
-      store<T>(sums.second + column, load<T>(sums.second + column) + block.second);
-      if (P::kCounts) store<T>(sums.count + column, load<T>(sums.count + column) + block.count);
     });
   });
 }
@@ -54,11 +53,17 @@ template <class P, class T = typename P::T>
 void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const P pass(tile);
   const Index width = tile.width;
-  for_each_block<1>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
-    for_each_vector<T>(0, width, [&](Index column, auto extent) BN_LAMBDA_INLINE {
-      const auto k = of_columns(coefficients, column);
-      for (int i = 0; i < rows; ++i) pass.apply(row + i, column, extent, k);
-    });
+  for_each_block<kApplyRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+    for_each_step<T, P::kStep>(width,
+                               [&](Index column, auto extent, auto vectors) BN_LAMBDA_INLINE {
+                                 typename P::Factors k[vectors];
+                                 for (int i = 0; i < vectors; ++i)
+                                   k[i] = of_columns(coefficients, column + i * kLanes<T>);
+                                 for (int i = 0; i < rows; ++i) {
+                                   pass.template prefetch<true>(row + i, column);
+                                   pass.apply(row + i, column, extent, k);
+                                 }
+                               });
   });
 }
 
@@ -71,18 +76,14 @@ void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, Ti
     VectorSums<T> total{};
     for (Index row = 0; row < rows; ++row) {
       // Short sums that start from zero overlap in the pipeline, and round less.
-      const auto add = [&](Index column, auto extent, auto vectors) BN_LAMBDA_INLINE {
-        VectorSums<T> block{};
+      for_each_step<T, 4>(width, [&](Index first, auto extent, auto vectors) BN_LAMBDA_INLINE {
+        VectorSums<T> block = VectorSums<T>::none();
         for (int i = 0; i < vectors; ++i) {
-          pass.prefetch(row + 1, column + i * kLanes<T>);
-          pass.accumulate(row, column + i * kLanes<T>, extent, k, block);
+          if (i % P::kStep == 0) pass.template prefetch<false>(row, first + i * kLanes<T>);
+          pass.accumulate(row, first + i * kLanes<T>, extent, k, block);
         }
-        total = {total.count + block.count, total.first + block.first, total.second + block.second};
-      };
-      for_each_block<4>(width / kLanes<T>, [&](Index vector, auto vectors) BN_LAMBDA_INLINE {
-        add(vector * kLanes<T>, Whole{}, vectors);
+        total.add(block);
       });
-      if (const int rest = width % kLanes<T>) add(width - rest, Part{rest}, Count<1>{});
     }
     if (P::kCounts) sums.count[channel] = sum_lanes<T>(total.count);
     sums.first[channel] = sum_lanes<T>(total.first);
@@ -95,12 +96,16 @@ void apply_planes(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const Index rows = tile.rows, width = tile.width;
   const int channels = tile.channels;
   for (Index row = 0; row < rows; ++row) {
-    for (int channel = 0; channel < channels; ++channel) {
-      const P pass(tile, channel);
-      const auto k = of_channel(coefficients, channel);
-      for_each_vector<T>(0, width, [&](Index column, auto extent) BN_LAMBDA_INLINE {
-        pass.apply(row, column, extent, k);
-      });
+    P pass(tile);
+    for (int channel = 0; channel < channels; ++channel, pass.next_channel(tile)) {
+      const auto own = of_channel(coefficients, channel);
+      for_each_step<T, P::kStep>(width,
+                                 [&](Index column, auto extent, auto vectors) BN_LAMBDA_INLINE {
+                                   typename P::Factors k[vectors];
+                                   for (auto& each : k) each = own;
+                                   pass.template prefetch<true>(row, column);
+                                   pass.apply(row, column, extent, k);
+                                 });
     }
   }
 }

@@ -11,6 +11,13 @@ namespace bn::cpu::BN_ISA {
 template <class T>
 struct VectorSums {
   Vector<T> count, first, second;
+
+  // Adding to negative zero changes nothing, so the compiler can leave that addition out.
+  static BN_INLINE VectorSums none() { return {-Vector<T>{}, -Vector<T>{}, -Vector<T>{}}; }
+
+  BN_INLINE void add(const VectorSums& more) {
+    *this = {count + more.count, first + more.first, second + more.second};
+  }
 };
 
 template <class S, bool kIsBackward, bool kExtras, Activation kActivation = Activation::kNone>
@@ -23,8 +30,8 @@ class Pass {
   static constexpr bool kBackward = kIsBackward;
   // Whether `accumulate` counts. Without a mask the count follows from the tile's shape.
   static constexpr bool kCounts = kExtras && !kBackward;
-  // Loops around a transcendental function gain nothing from unrolling.
-  static constexpr bool kLight = kActivation != Activation::kSilu && kActivation != Activation::kGelu;
+  // The vectors of one step: a cache line, unless that takes more than the registers hold.
+  static constexpr int kStep = kLanes<T> * sizeof(S) < kLineBytes ? 2 : 1;
 
   BN_INLINE explicit Pass(const Tile& tile, Index channel = 0)
       : one_flag_a_row_(tile.one_flag_a_row), negative_slope_(T(tile.negative_slope)) {
@@ -32,6 +39,14 @@ class Pass {
     for (int operand = 0; operand < kOperandCount; ++operand) {
       data_[operand] = tile.data[operand] + channel * tile.channel_bytes[operand];
       row_bytes_[operand] = tile.row_bytes[operand];
+      ahead_bytes_[operand] = tile.ahead_bytes[operand];
+    }
+  }
+
+  BN_INLINE void next_channel(const Tile& tile) {
+#pragma GCC unroll 8
+    for (int operand = 0; operand < kOperandCount; ++operand) {
+      data_[operand] += tile.channel_bytes[operand];
     }
   }
 
@@ -50,32 +65,47 @@ class Pass {
     sums.second = Math::mul_add(term, deviation, sums.second);
   }
 
-  template <class Extent>
-  BN_INLINE void apply(Index row, Index column, Extent extent, const Factors& k) const {
-    const V deviation = read(kInput, row, column, extent) - k.center;
-    const auto write = [&](Operand operand, V values) BN_LAMBDA_INLINE {
-      if (kExtras && !data_[operand]) return;
-      if (kExtras && data_[kMask]) values = keep(flags(row, column, extent), values);
-      store<S>(at(operand, row, column), values, extent);
-    };
-    if constexpr (kBackward) {
-      const V incoming = gradient(row, column, extent, deviation, k);
-      write(kOutput, Formula::grad_input(incoming, deviation, k));
-      if constexpr (kExtras) write(kGradResidual, incoming);
-    } else {
-      const V z = pre_activation(row, column, extent, deviation, k);
-      write(kOutput, Formula::activate(kActivation, z, negative_slope_));
+  // Takes neighbouring vectors, each with its factors.
+  template <class Extent, int kCount>
+  BN_INLINE void apply(Index row, Index first, Extent extent,
+                       const Factors (&factors)[kCount]) const {
+    V outputs[kCount], incoming[kCount];
+#pragma GCC unroll 2
+    for (int i = 0; i < kCount; ++i) {
+      const Index column = first + i * kLanes<T>;
+      const Factors& k = factors[i];
+      const V deviation = read(kInput, row, column, extent) - k.center;
+      if constexpr (kBackward) {
+        incoming[i] = gradient(row, column, extent, deviation, k);
+        outputs[i] = Formula::grad_input(incoming[i], deviation, k);
+      } else {
+        const V z = pre_activation(row, column, extent, deviation, k);
+        outputs[i] = Formula::activate(kActivation, z, negative_slope_);
+      }
+      if (kExtras && data_[kMask]) {
+        const Integers<T> valid = flags(row, column, extent);
+        outputs[i] = keep(valid, outputs[i]);
+        if constexpr (kBackward) incoming[i] = keep(valid, incoming[i]);
+      }
+    }
+    if (!kExtras || data_[kOutput]) store_step<S>(at(kOutput, row, first), outputs, extent);
+    if (kExtras && kBackward && data_[kGradResidual]) {
+      store_step<S>(at(kGradResidual, row, first), incoming, extent);
     }
   }
 
-  // Asks for the inputs at a place that will be read soon. It may lie outside the tensor.
+  // Asks for what will be touched soon. It may lie outside the tensor.
+  template <bool kApplying>
   BN_INLINE void prefetch(Index row, Index column) const {
-    __builtin_prefetch(at(kInput, row, column));
-    if constexpr (kBackward) __builtin_prefetch(at(kGradOutput, row, column));
-  }
-
-  BN_INLINE void prefetch_output(Index row, Index column) const {
-    __builtin_prefetch(at(kOutput, row, column), 1);
+    const auto ask = [&](Operand operand) BN_LAMBDA_INLINE {
+      if (!kExtras || data_[operand])
+        __builtin_prefetch(at(operand, row, column) + ahead_bytes_[operand]);
+    };
+    ask(kInput);
+    if (kBackward) ask(kGradOutput);
+    if (kExtras) ask(kResidual);
+    if (kApplying) ask(kOutput);
+    if (kApplying && kBackward && kExtras) ask(kGradResidual);
   }
 
  private:
@@ -123,7 +153,7 @@ class Pass {
   }
 
   char* data_[kOperandCount];
-  Index row_bytes_[kOperandCount];
+  Index row_bytes_[kOperandCount], ahead_bytes_[kOperandCount];
   bool one_flag_a_row_;
   T negative_slope_;
 };

@@ -11,17 +11,21 @@ namespace {
 constexpr Index kTileRows = 256;
 constexpr Index kPlaneTileVectors = 512;
 // A strip of planes this large stays in the second-level cache, beside its output.
-constexpr Index kPlaneStripBytes = 128 << 10;
+constexpr Index kPlaneStripBytes = 256 << 10;
 // Rows are folded up to this many vectors, so that their sums do not wait on one another.
 constexpr Index kFoldedVectors = 4;
 // Staged tiles are this wide at most, which leaves them enough rows to transpose well.
-constexpr Index kStagedColumns = 128;
+constexpr Index kStagedColumns = 256;
 // Fewer elements than this do not repay waking a thread.
 constexpr Index kThreadElements = 24 << 10;
 // Enough tasks to share evenly among the threads of a large machine.
 constexpr Index kMaxTasks = 512;
 // A slab has this many values of each channel, which keeps its totals small beside the input.
 constexpr Index kSlabValues = 192;
+// One contested row costs as much as merging this many channels.
+constexpr Index kContestedChannels = 16;
+// An input this large may still be in the last-level cache.
+constexpr Index kCachedBytes = 16 << 20;
 
 constexpr unsigned bit(int operand) { return 1u << operand; }
 
@@ -30,7 +34,8 @@ constexpr unsigned bit(int operand) { return 1u << operand; }
 Layout choose_layout(const Problem& problem, int lanes) {
   if (problem.length <= 1 || has_channels_last_operand(problem)) return Layout::kPositionRows;
   const Index longest = problem.masked() ? lanes / 2 : 16 * lanes;
-  const bool short_runs = problem.length < std::clamp<Index>(problem.group_samples, lanes / 2, longest);
+  const bool short_runs =
+      problem.length < std::clamp<Index>(problem.group_samples, lanes / 2, longest);
   return short_runs ? Layout::kSampleRows : Layout::kPlanes;
 }
 
@@ -44,6 +49,15 @@ class Tiler {
 
   Index channel_columns() const { return layout_ == Layout::kSampleRows ? problem_.length : 1; }
 
+  // Threads that split rows between them fight over the cache lines where they meet. While the
+  // input is in cache, that costs more than merging the sums of whole rows.
+  bool shares_rows() const {
+    return layout_ != Layout::kPlanes && problem_.groups == 1 &&
+           problem_.samples * problem_.length * kContestedChannels >=
+               problem_.channels * channel_columns() &&
+           problem_.elements() * size_of(problem_.dtype) <= kCachedBytes;
+  }
+
   Tiling classify(unsigned wanted) const {
     Tiling tiling{};
     for (int operand = 0; operand < kOperandCount; ++operand) {
@@ -55,6 +69,8 @@ class Tiler {
   }
 
   Index strip_channels(bool staged) const {
+    // With nothing to keep in cache, planes are walked in the order of memory.
+    if (streams() && !staged) return even_piece(problem_.channels, kMaxColumns);
     if (layout_ == Layout::kPlanes) {
       const Index values = std::max<Index>(problem_.group_samples * problem_.length, 1);
       const Index budget = staged ? capacity_ : kPlaneStripBytes / size_of(problem_.dtype);
@@ -80,14 +96,28 @@ class Tiler {
     Index values = layout_ == Layout::kPlanes ? kPlaneTileVectors * lanes_
                                               : kTileRows * tiling.fold * channel_columns();
     if (tiling.staged) values = std::min(values, capacity_ / strip_channels);
+    if (streams()) values = std::min(values, std::max(problem_.length, capacity_ / strip_channels));
     tiling.length = piece(problem_.length, values);
     tiling.samples = piece(problem_.group_samples, values / tiling.length);
+    if (shares_rows()) cut_for_sharing(tiling);
     tiling.length_tiles = std::max<Index>(ceil_div(problem_.length, tiling.length), 1);
     tiling.count =
         std::max<Index>(ceil_div(problem_.group_samples, tiling.samples), 1) * tiling.length_tiles;
   }
 
  private:
+  bool streams() const { return layout_ == Layout::kPlanes && !problem_.reduces(); }
+
+  // A few tiles become a power of two, which threads can share evenly.
+  void cut_for_sharing(Tiling& tiling) const {
+    const Index samples = problem_.group_samples;
+    const Index tiles = ceil_div(samples, tiling.samples);
+    if (problem_.elements() < 2 * kThreadElements || tiles > 16) return;
+    Index wanted = 2;
+    while (wanted < tiles) wanted *= 2;
+    tiling.samples = std::min(tiling.samples, round_up(ceil_div(samples, wanted), tiling.fold));
+  }
+
   // An even piece, in whole vectors where it can be.
   Index piece(Index total, Index limit) const {
     if (total <= limit || limit < 2 * lanes_) return even_piece(total, limit);
@@ -132,9 +162,7 @@ class Tiler {
   const Index capacity_;
 };
 
-bool shares_evenly(Index tasks, int threads) {
-  return round_up(tasks, threads) * 8 <= tasks * 9;
-}
+bool shares_evenly(Index tasks, int threads) { return round_up(tasks, threads) * 8 <= tasks * 9; }
 
 }  // namespace
 
@@ -150,8 +178,9 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
   tiler.cut(plan.reduce, strip_channels);
   tiler.cut(plan.apply, strip_channels);
   const auto units = [&] { return problem.groups * ceil_div(problem.channels, strip_channels); };
-  const Index most_slabs = std::min(problem.group_samples * problem.length / kSlabValues,
-                                    ceil_div(kMaxTasks, units()));
+  const Index most_slabs =
+      std::min(std::max<Index>(problem.group_samples * problem.length / kSlabValues, 2),
+               ceil_div(kMaxTasks, units()));
   plan.slabs = std::clamp<Index>(most_slabs, 1, plan.reduce.count);
   // Slabs of equally many tiles, since a thread may get just one.
   plan.slabs = ceil_div(plan.reduce.count, ceil_div(plan.reduce.count, plan.slabs));
@@ -168,7 +197,8 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
   }
   plan.strip_channels = int(strip_channels);
   plan.strips = ceil_div(problem.channels, strip_channels);
-  plan.whole_strips = plan.slabs == 1 || shares_evenly(units(), plan.threads);
+  const bool prefers_slabs = plan.threads > 1 && tiler.shares_rows();
+  plan.whole_strips = plan.slabs == 1 || (!prefers_slabs && shares_evenly(units(), plan.threads));
   return plan;
 }
 

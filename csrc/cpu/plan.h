@@ -11,7 +11,7 @@ namespace bn::cpu {
 // The widest tile. Its coefficients and sums stay in the first-level cache.
 constexpr int kMaxColumns = 1024;
 // The most bytes of one operand that are staged at a time.
-constexpr int kStagingBytes = 32 << 10;
+constexpr int kStagingBytes = 128 << 10;
 
 enum class Layout {
   kPositionRows,  // columns: a row is one position, with a column for each channel

@@ -11,10 +11,6 @@ struct Axis {
   Index size, from, to;
 };
 
-// A square of this side fits the registers.
-template <class E>
-constexpr int kSide = smaller(kLanes<E>, kVectorBytes == 64 ? 16 : 8);
-
 template <int kHalf, class V, size_t... kLane>
 BN_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {
   constexpr int kFirst = kHalf * sizeof...(kLane) / 2;
@@ -38,37 +34,55 @@ BN_INLINE void transpose_square(V (&rows)[kRows]) {
   }
 }
 
-// `across` is adjacent in the source, and `along` in the destination.
+// `across` is adjacent in the source, and `along` in the destination. Halves travel in pairs from
+// neighbouring rows, so that one square of words moves twice as many.
 template <class E>
 void transpose(const char* from, char* to, Axis across, Axis along) {
-  constexpr int kCount = kSide<E>;
   constexpr Index kSize = sizeof(E);
-  using V = Vector<E, kCount>;
-  const auto square = [&](Index i, Index j, int reads, auto read, int writes, auto write)
-                          BN_LAMBDA_INLINE {
-    V rows[kCount];
+  constexpr bool kPairs = kSize == 2;
+  using Word = std::conditional_t<kPairs, uint32_t, E>;
+  constexpr int kWidth = kLanes<Word>, kHeight = kLanes<E>;
+  const Index source_step = along.from * kSize, target_step = across.to * kSize;
+  const auto block = [&](Index i, Index j, int reads, auto read, int writes,
+                         auto write) BN_LAMBDA_INLINE {
     const char* source = from + (j * along.from + i) * kSize;
     char* target = to + (i * across.to + j) * kSize;
+    const auto row = [&](int k) BN_LAMBDA_INLINE {
+      __builtin_prefetch(source + kLineBytes);
+      const auto values =
+          k < reads ? load_raw<Vector<E, kWidth>>(source, read) : Vector<E, kWidth>{};
+      source += source_step;
+      return values;
+    };
+    Vector<Word> rows[kWidth];
 #pragma GCC unroll 16
-    for (int k = 0; k < kCount; ++k) {
-      rows[k] = k < reads ? load_raw<V>(source + k * along.from * kSize, read) : V{};
+    for (int k = 0; k < kWidth; ++k) {
+      if constexpr (kPairs) {
+        rows[k] = extend(row(2 * k));
+        rows[k] |= extend(row(2 * k + 1)) << 16;
+      } else {
+        rows[k] = row(k);
+      }
     }
     transpose_square(rows);
 #pragma GCC unroll 16
-    for (int k = 0; k < kCount; ++k) {
-      if (k < writes) store_raw(target + k * across.to * kSize, rows[k], write);
+    for (int k = 0; k < kWidth; ++k) {
+      if (k >= writes) break;
+      __builtin_prefetch(target + kWidth * target_step);
+      store_raw(target, Vector<E>(rows[k]), write);
+      target += target_step;
     }
   };
-  for (Index i = 0; i < across.size; i += kCount) {
-    for (Index j = 0; j < along.size; j += kCount) {
-      if (across.size >= kCount && along.size >= kCount) {
-        // The last square overlaps its neighbour, and so is whole too.
-        square(smaller(i, across.size - kCount), smaller(j, along.size - kCount), kCount, Whole{},
-               kCount, Whole{});
+  for (Index i = 0; i < across.size; i += kWidth) {
+    for (Index j = 0; j < along.size; j += kHeight) {
+      if (across.size >= kWidth && along.size >= kHeight) {
+        // The last block overlaps its neighbour, and so is whole too.
+        block(smaller(i, across.size - kWidth), smaller(j, along.size - kHeight), kHeight, Whole{},
+              kWidth, Whole{});
       } else {
-        const int width = int(smaller<Index>(kCount, across.size - i));
-        const int height = int(smaller<Index>(kCount, along.size - j));
-        square(i, j, height, Part{width}, width, Part{height});
+        const int width = int(smaller<Index>(kWidth, across.size - i));
+        const int height = int(smaller<Index>(kHeight, along.size - j));
+        block(i, j, height, Part{width}, width, Part{height});
       }
     }
   }

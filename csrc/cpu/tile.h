@@ -11,11 +11,16 @@ struct Tile {
   char* data[kOperandCount];
   Index row_bytes[kOperandCount];
   Index channel_bytes[kOperandCount];
+  Index ahead_bytes[kOperandCount];  // from an element to one that is worth prefetching
   Index rows, width;
   int channels;
   bool one_flag_a_row;  // the mask has no columns
   double negative_slope;
 };
+
+// Columns are taken this many rows at a time, which share the loads of the sums and coefficients.
+// More streams than that slow the memory down.
+constexpr int kReduceRows = 4, kApplyRows = 2;
 
 // Room for a whole vector at the last column. It also keeps the arrays off each other's cache sets.
 constexpr int kColumnSlots = kMaxColumns + 16;

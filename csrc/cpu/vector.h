@@ -6,6 +6,7 @@
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
@@ -28,6 +29,8 @@ constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
 #endif
+
+constexpr int kLineBytes = 64;
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
@@ -170,13 +173,52 @@ BN_INLINE Halves to_float16(Floats values) {
 #endif
 }
 
+BN_INLINE Floats from_bfloat16(Halves halves) {
+#if defined(__AVX512F__)
+  const auto order = __m512i(Words(lane_numbers<int32_t>(std::make_index_sequence<16>{})) << 16);
+  return Floats(
+      _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, order, _mm512_castsi256_si512(__m256i(halves))));
+#else
+  return Floats(extend(halves) << 16);
+#endif
+}
+
+#if defined(__AVX512F__)
+// Two vectors as one of half precision.
+template <class S>
+BN_INLINE __m512i narrow_pair(Floats low, Floats high) {
+  if constexpr (std::is_same_v<S, Float16>) {
+    const __m512i first = _mm512_castsi256_si512(__m256i(to_float16(low)));
+    return _mm512_inserti64x4(first, __m256i(to_float16(high)), 1);
+  }
+  // A computed NaN has a mantissa bit set in its upper half, so it only has to escape the rounding.
+  const auto round = [](Floats values) BN_LAMBDA_INLINE {
+    const auto bits = __m512i(values);
+    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    const __m512i half =
+        _mm512_mask_blend_epi32(odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+    return _mm512_mask_add_epi32(bits, _mm512_cmp_ps_mask(values, values, _CMP_ORD_Q), bits, half);
+  };
+  const auto upper_halves = __m512i(lane_numbers<int16_t>(std::make_index_sequence<32>{}) * 2 + 1);
+  return _mm512_permutex2var_epi16(round(low), upper_halves, round(high));
+}
+#endif
+
+BN_INLINE Halves to_bfloat16(Floats values) {
+#if defined(__AVX512F__)
+  return Halves(_mm512_castsi512_si256(narrow_pair<BFloat16>(values, values)));
+#else
+  return truncate(float_to_bfloat16<Words>(values));
+#endif
+}
+
 // Loads elements stored as S into the compute type.
 template <class S, class Extent = Whole>
 BN_INLINE Vector<Compute<S>> load(const void* from, Extent extent = {}) {
   if constexpr (std::is_same_v<S, Float16>) {
     return from_float16(load_raw<Halves>(from, extent));
   } else if constexpr (std::is_same_v<S, BFloat16>) {
-    return Floats(extend(load_raw<Halves>(from, extent)) << 16);
+    return from_bfloat16(load_raw<Halves>(from, extent));
   } else {
     return load_raw<Vector<S>>(from, extent);
   }
@@ -187,10 +229,23 @@ BN_INLINE void store(void* to, Vector<Compute<S>> values, Extent extent = {}) {
   if constexpr (std::is_same_v<S, Float16>) {
     store_raw(to, to_float16(values), extent);
   } else if constexpr (std::is_same_v<S, BFloat16>) {
-    store_raw(to, truncate(float_to_bfloat16<Words>(values)), extent);
+    store_raw(to, to_bfloat16(values), extent);
   } else {
     store_raw(to, values, extent);
   }
+}
+
+// Stores the vectors of one step of `for_each_step`.
+template <class S, int kCount, class Extent>
+BN_INLINE void store_step(char* to, const Vector<Compute<S>> (&values)[kCount], Extent extent) {
+#if defined(__AVX512F__)
+  // Memory takes a whole line as quickly as half of one.
+  if constexpr (kCount == 2 && sizeof(S) == 2) {
+    return store_raw(to, narrow_pair<S>(values[0], values[1]), Whole{});
+  }
+#endif
+  for (int i = 0; i < kCount; ++i)
+    store<S>(to + i * kLanes<Compute<S>> * sizeof(S), values[i], extent);
 }
 
 // Loads one byte for each lane of Vector<T>.
@@ -226,6 +281,24 @@ template <class T, class Body>
 BN_INLINE void for_each_vector(Index begin, Index end, Body body) {
   for (; begin + kLanes<T> <= end; begin += kLanes<T>) body(begin, Whole{});
   if (begin < end) body(begin, Part{int(end - begin)});
+}
+
+template <int kCount>
+using Count = std::integral_constant<int, kCount>;
+
+// Calls body(column, extent, vectors) over a row, with kVectors whole vectors at a time while they
+// last.
+template <class T, int kVectors, class Body>
+BN_INLINE void for_each_step(Index width, Body body) {
+  Index column = 0;
+  if constexpr (kVectors > 1) {
+    for (; column + kVectors * kLanes<T> <= width; column += kVectors * kLanes<T>) {
+      body(column, Whole{}, Count<kVectors>{});
+    }
+  }
+  for_each_vector<T>(column, width, [&](Index rest, auto extent) BN_LAMBDA_INLINE {
+    body(rest, extent, Count<1>{});
+  });
 }
 
 }  // namespace bn::cpu::BN_ISA

@@ -8,6 +8,9 @@
 
 namespace bn::cpu::BN_ISA {
 
+// The bytes that memory delivers in the time of one miss, and some more.
+constexpr Index kAheadBytes = 4096;
+
 using StripTotals = Totals<kColumnSlots>;
 
 template <class T>
@@ -15,6 +18,7 @@ class Walker {
  public:
   Walker(const Problem& problem, const Plan& plan)
       : problem_(problem),
+        plan_(plan),
         layout_(plan.layout),
         kernels_(select_kernels<T>(problem, plan.layout)),
         channel_columns_(plan.layout == Layout::kSampleRows ? int(problem.length) : 1) {}
@@ -102,11 +106,28 @@ class Walker {
     for (int operand = 0; operand < kOperandCount; ++operand) {
       if (!(tiling_->used >> operand & 1)) continue;
       const View view = is_staged(operand) ? buffer(operand) : home(operand);
-      const Index row = by_position && problem_.length > 1 ? view.position_stride : view.sample_stride;
+      const Index row =
+          by_position && problem_.length > 1 ? view.position_stride : view.sample_stride;
       tile_.data[operand] = view.data;
       tile_.row_bytes[operand] = row * size(operand);
       tile_.channel_bytes[operand] = view.channel_stride * size(operand);
+      if (!is_staged(operand)) tile_.ahead_bytes[operand] = ahead_bytes(operand);
     }
+  }
+
+  // How far to prefetch: to the element that the loops reach kAheadBytes later.
+  Index ahead_bytes(int operand) const {
+    const Index run = tile_.width * size_of(problem_.dtype);
+    if (run >= 4 * kAheadBytes) return kAheadBytes;
+    const Index row = tile_.row_bytes[operand], channel = tile_.channel_bytes[operand];
+    const bool reducing = tiling_ == &plan_.reduce;
+    if (layout_ != Layout::kPlanes) {
+      return larger<Index>(ceil_div(kAheadBytes, run), reducing ? kReduceRows : kApplyRows) * row;
+    }
+    // Planes are reduced channel by channel, and applied row by row.
+    const Index inner = run * (reducing ? tile_.rows : tile_.channels);
+    if (inner >= 8 * kAheadBytes) return ceil_div(kAheadBytes, run) * (reducing ? row : channel);
+    return ceil_div(kAheadBytes, inner) * (reducing ? channel : row);
   }
 
   // Presents a tile as its whole folded rows, then what is left as one shorter row.
@@ -153,7 +174,8 @@ class Walker {
     } else {
       // Whole vectors overshoot into the next channel, which then overwrites them.
       for (int i = 0; i < strip_.size; ++i) {
-        for (int j = 0; j < run; j += kLanes<T>) store<T>(columns + i * run + j, broadcast(channels[i]));
+        for (int j = 0; j < run; j += kLanes<T>)
+          store<T>(columns + i * run + j, broadcast(channels[i]));
       }
     }
     for (int filled = width; filled < folded_width_; filled *= 2) {
@@ -188,6 +210,7 @@ class Walker {
   }
 
   const Problem& problem_;
+  const Plan& plan_;
   const Layout layout_;
   const TileKernels<T> kernels_;
   const int channel_columns_;

@@ -23,22 +23,15 @@ class Worker {
     reduce_slab(0, totals_);
     for (Index slab = 1; slab < plan_.slabs; ++slab) {
       reduce_slab(slab, slab_totals_);
-      merge_into(totals_, slab_totals_);
+      merge_into<kBackward>(totals_, slab_totals_, strip_.size);
     }
   }
 
   // `partials` is a table with a group for each slab of each ghost batch.
   void reduce_slab_into(Index slab, double* partials) {
     reduce_slab(slab, slab_totals_);
-    write_table<3>(partials, problem_.channels, partial(slab), slab_totals_);
-  }
-
-  void merge_slabs(const double* partials) {
-    read_table<3>(partials, problem_.channels, partial(0), totals_);
-    for (Index slab = 1; slab < plan_.slabs; ++slab) {
-      read_table<3>(partials, problem_.channels, partial(slab), slab_totals_);
-      merge_into(totals_, slab_totals_);
-    }
+    write_table<3>(partials, problem_.channels,
+                   {strip_.group * plan_.slabs + slab, strip_.first, strip_.size}, slab_totals_);
   }
 
   void finalize(bool stores) {
@@ -55,23 +48,10 @@ class Worker {
     walker_.use(coefficients_, kBackward ? kCoefficientCount : kSlope);
     const Index begin = share(plan_.apply.count, plan_.slabs, slabs.begin).begin;
     const Index end = share(plan_.apply.count, plan_.slabs, slabs.end - 1).end;
-    for (Index i = begin; i < end; ++i) {
-      // What was reduced last is still in cache, so that goes first.
-      if (walker_.open(problem_.reduces() ? begin + end - 1 - i : i)) walker_.apply();
-    }
+    for (Index tile = begin; tile < end && walker_.open(tile); ++tile) walker_.apply();
   }
 
  private:
-  Strip partial(Index slab) const {
-    return {strip_.group * plan_.slabs + slab, strip_.first, strip_.size};
-  }
-
-  void merge_into(StripTotals& __restrict__ totals, const StripTotals& __restrict__ more) const {
-    for (int i = 0, size = strip_.size; i < size; ++i) {
-      totals.set(i, merge<kBackward>(totals.get(i), more.get(i)));
-    }
-  }
-
   void reduce_slab(Index slab, StripTotals& totals) {
     walker_.begin(plan_.reduce, strip_);
     if constexpr (kBackward) walker_.use(coefficients_, kSlope);
@@ -85,7 +65,7 @@ class Worker {
         if (first) guess_centers(target);
         take_moments(target);
       }
-      if (!first) merge_into(totals, tile_totals_);
+      if (!first) merge_into<kBackward>(totals, tile_totals_, strip_.size);
     }
     if (first) {
       for (int i = 0; i < strip_.size; ++i) totals.set(i, {});

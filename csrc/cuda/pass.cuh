@@ -67,7 +67,8 @@ class Pass {
     return inputs;
   }
 
-  // Holds a step on chip, if it fits. A thread reads back only what it wrote, so no barrier follows.
+  // Holds a step on chip, if it fits. A thread reads back only what it wrote, so no barrier
+  // follows.
   BN_DEVICE void keep(Index step, const Inputs& inputs) const {
     if (step >= plan_.cached_steps) return;
     inputs.input.write(cache(step, 0));

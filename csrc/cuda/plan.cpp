@@ -23,7 +23,9 @@ constexpr Index kApplyBlocks = 8;
 // The driver keeps this much shared memory for itself in each block.
 constexpr int kReservedSharedBytes = 1024;
 
-int floor_power_of_two(Index value) { return 1 << (63 - __builtin_clzll(std::max<Index>(value, 1))); }
+int floor_power_of_two(Index value) {
+  return 1 << (63 - __builtin_clzll(std::max<Index>(value, 1)));
+}
 
 class Planner {
  public:
@@ -57,7 +59,8 @@ class Planner {
     if (problem_.masked()) return false;
     return std::all_of(problem_.operands, problem_.operands + kOperandCount, [&](const View& view) {
       return !view.data || has_strides(view, 0, 0, 0) ||
-             has_strides(view, problem_.channels * problem_.length, channel_stride, position_stride);
+             has_strides(view, problem_.channels * problem_.length, channel_stride,
+                         position_stride);
     });
   }
 
@@ -88,8 +91,8 @@ class Planner {
     Index sample_items = by_sample ? 1 : problem_.length;
     if (plan_.planes) {
       const View& input = problem_.operands[kInput];
-      const auto starts = reinterpret_cast<Index>(input.data) / size_ | input.sample_stride |
-                          input.channel_stride;
+      const auto starts =
+          reinterpret_cast<Index>(input.data) / size_ | input.sample_stride | input.channel_stride;
       plan_.skewed = input.position_stride == 1 && starts % lanes_ != 0;
       sample_items = ceil_div(problem_.length + (plan_.skewed ? lanes_ - 1 : 0), lanes_);
     }
@@ -99,7 +102,9 @@ class Planner {
   }
 
   Index steps() const { return ceil_div(ceil_div(items_, plan_.fold), plan_.step_items); }
-  Index units() const { return problem_.groups * ceil_div(problem_.channels, plan_.strip_channels); }
+  Index units() const {
+    return problem_.groups * ceil_div(problem_.channels, plan_.strip_channels);
+  }
 
   void cut_planes() {
     plan_.pack_threads = std::clamp(floor_power_of_two(items_ / kBusySteps), 1, plan_.threads);
@@ -122,7 +127,8 @@ class Planner {
       plan_.fold = int(fold);
       return set_columns(problem_.channels);
     }
-    const Index most = std::min<Index>({problem_.channels, plan_.threads, plan_.threads * lanes_ / run});
+    const Index most =
+        std::min<Index>({problem_.channels, plan_.threads, plan_.threads * lanes_ / run});
     const auto set_bytes = [&](Index bytes) {
       const Index aligning = lanes_ / std::gcd<Index>(lanes_, run);
       set_columns(std::min(round_up(ceil_div(bytes / size_, run), aligning), most));

@@ -129,21 +129,24 @@ class PlaneWalk {
 
   BN_DEVICE Place place(Operand operand, Site site) const {
     const View& view = problem_.operands[operand];
-    return {view.data, offset_of(view, site) + channel_ * view.channel_stride, view.position_stride};
+    return {view.data, offset_of(view, site) + channel_ * view.channel_stride,
+            view.position_stride};
   }
 
   BN_DEVICE unsigned unpadded_lanes(Site site) const {
     if (!site.lanes) return 0;
     const View& mask = problem_.operands[kMask];
     if (!mask.data) {
-      const Index valid = smaller(larger<Index>(valid_length(problem_, site.sample), 0), problem_.length);
+      const Index valid =
+          smaller(larger<Index>(valid_length(problem_, site.sample), 0), problem_.length);
       return site.lanes & lanes_below<kLanes>(valid - site.position);
     }
     unsigned valid = 0;
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       if (site.lanes >> lane & 1) {
-        valid |= unsigned(mask.data[offset_of(mask, site) + lane * mask.position_stride] != 0) << lane;
+        valid |= unsigned(mask.data[offset_of(mask, site) + lane * mask.position_stride] != 0)
+                 << lane;
       }
     }
     return valid;

@@ -69,7 +69,8 @@ void describe_backends(py::module_& module) {
   module.def("seed_schedule", simulator::seed_schedule);
   module.def("take_launches", [] {
     py::list described;
-    for (const cuda::Launch& launch : std::exchange(launches, {})) described.append(describe(launch));
+    for (const cuda::Launch& launch : std::exchange(launches, {}))
+      described.append(describe(launch));
     return described;
   });
 }

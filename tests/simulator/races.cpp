@@ -64,8 +64,8 @@ bool train_one_step(Shape shape, bool extras) {
 }  // namespace
 
 int main() {
-  constexpr Shape kShapes[] = {{9, 40, 1, 1},  {900, 3, 1, 1}, {300, 72, 1, 1}, {60, 5, 3, 1},
-                               {3, 9, 67, 1},  {4, 1, 900, 1}, {90, 12, 1, 3},  {6, 2, 700, 2}};
+  constexpr Shape kShapes[] = {{9, 40, 1, 1}, {900, 3, 1, 1}, {300, 72, 1, 1}, {60, 5, 3, 1},
+                               {3, 9, 67, 1}, {4, 1, 900, 1}, {90, 12, 1, 3},  {6, 2, 700, 2}};
   for (const auto mishap : {simulator::Mishap::kNone, simulator::Mishap::kCooperationRefused}) {
     simulator::pose_as("tiny", mishap);
     for (const Shape shape : kShapes) {
