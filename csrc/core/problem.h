@@ -74,6 +74,17 @@ struct Problem {
   BN_INLINE bool concludes() const {
     return reduces() && (backward ? grad_weight.data || grad_bias.data : running.update);
   }
+  // Whether an operand keeps its channels closer together than its positions.
+  BN_INLINE bool channels_last(int operand) const {
+    const View& view = operands[operand];
+    return channels > 1 && length > 1 && 0 < view.channel_stride &&
+           view.channel_stride < view.position_stride;
+  }
+  BN_INLINE bool any_channels_last() const {
+    bool found = false;
+    for (int operand = 0; operand < kOperandCount; ++operand) found |= channels_last(operand);
+    return found;
+  }
   BN_INLINE Index elements() const { return samples * channels * length; }
   BN_INLINE Index group_end(Index group) const {
     return smaller(samples, (group + 1) * group_samples);
@@ -85,14 +96,5 @@ struct Strip {
   Index group, first;
   int size;
 };
-
-// Whether some operand keeps its channels closer together than its positions.
-BN_INLINE bool has_channels_last_operand(const Problem& problem) {
-  bool found = false;
-  for (const View& view : problem.operands) {
-    found |= view.data && 0 < view.channel_stride && view.channel_stride < view.position_stride;
-  }
-  return found && problem.channels > 1;
-}
 
 }  // namespace bn

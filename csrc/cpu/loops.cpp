@@ -32,9 +32,9 @@ void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, T
   const P pass(tile);
   const Index width = tile.width;
   for_each_block<kReduceRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
-    for_each_step<T, P::kStep>(width, [&](Index first, auto extent, auto vectors) BN_LAMBDA_INLINE {
+    for_each_step<T, P::kStep>(width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
       for (int i = 0; i < rows; ++i) pass.template prefetch<false>(row + i, first);
-      for (int vector = 0; vector < vectors; ++vector) {
+      for (int vector = 0; vector < n; ++vector) {
         const Index column = first + vector * kLanes<T>;
         const auto k = of_columns(coefficients, column);
         VectorSums<T> block = VectorSums<T>::none();
@@ -54,16 +54,14 @@ void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const P pass(tile);
   const Index width = tile.width;
   for_each_block<kApplyRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
-    for_each_step<T, P::kStep>(width,
-                               [&](Index column, auto extent, auto vectors) BN_LAMBDA_INLINE {
-                                 typename P::Factors k[vectors];
-                                 for (int i = 0; i < vectors; ++i)
-                                   k[i] = of_columns(coefficients, column + i * kLanes<T>);
-                                 for (int i = 0; i < rows; ++i) {
-                                   pass.template prefetch<true>(row + i, column);
-                                   pass.apply(row + i, column, extent, k);
-                                 }
-                               });
+    for_each_step<T, P::kStep>(width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
+      typename P::Factors k[n];
+      for (int i = 0; i < n; ++i) k[i] = of_columns(coefficients, column + i * kLanes<T>);
+      for (int i = 0; i < rows; ++i) {
+        pass.template prefetch<true>(row + i, column);
+        pass.apply(row + i, column, extent, k);
+      }
+    });
   });
 }
 
@@ -76,9 +74,9 @@ void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, Ti
     VectorSums<T> total{};
     for (Index row = 0; row < rows; ++row) {
       // Short sums that start from zero overlap in the pipeline, and round less.
-      for_each_step<T, 4>(width, [&](Index first, auto extent, auto vectors) BN_LAMBDA_INLINE {
+      for_each_step<T, 4>(width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
         VectorSums<T> block = VectorSums<T>::none();
-        for (int i = 0; i < vectors; ++i) {
+        for (int i = 0; i < n; ++i) {
           if (i % P::kStep == 0) pass.template prefetch<false>(row, first + i * kLanes<T>);
           pass.accumulate(row, first + i * kLanes<T>, extent, k, block);
         }
@@ -99,70 +97,61 @@ void apply_planes(const Tile& tile, const TileCoefficients<T>& coefficients) {
     P pass(tile);
     for (int channel = 0; channel < channels; ++channel, pass.next_channel(tile)) {
       const auto own = of_channel(coefficients, channel);
-      for_each_step<T, P::kStep>(width,
-                                 [&](Index column, auto extent, auto vectors) BN_LAMBDA_INLINE {
-                                   typename P::Factors k[vectors];
-                                   for (auto& each : k) each = own;
-                                   pass.template prefetch<true>(row, column);
-                                   pass.apply(row, column, extent, k);
-                                 });
+      for_each_step<T, P::kStep>(width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
+        typename P::Factors k[n];
+        for (auto& each : k) each = own;
+        pass.template prefetch<true>(row, column);
+        pass.apply(row, column, extent, k);
+      });
     }
   }
 }
 
-template <class Reducing, class Applying = Reducing>
-TileKernels<typename Reducing::T> loops_of(Layout layout) {
+template <class S, bool kBackward, bool kExtras, Activation kActivation>
+TileLoops<Compute<S>> loops_of(Layout layout) {
+  using Applying = Pass<S, kBackward, kExtras, kActivation>;
+  // Forward reduces before the activation.
+  using Reducing = Pass<S, kBackward, kExtras, kBackward ? kActivation : Activation::kNone>;
   if (layout == Layout::kPlanes) return {reduce_planes<Reducing>, apply_planes<Applying>};
   return {reduce_columns<Reducing>, apply_columns<Applying>};
 }
 
-template <class S, bool kBackward, Activation kActivation>
-TileKernels<Compute<S>> loops_with_extras(const Problem& problem, Layout layout) {
-  using Full = Pass<S, kBackward, true, kActivation>;
-  // Without an activation in backward, only a mask has a say in the reduction.
-  if constexpr (kBackward && kActivation != Activation::kNone) {
-    return loops_of<Full>(layout);
-  } else {
-    return problem.masked() ? loops_of<Pass<S, kBackward, true>, Full>(layout)
-                            : loops_of<Pass<S, kBackward, false>, Full>(layout);
-  }
-}
-
 template <class S, bool kBackward>
-TileKernels<Compute<S>> loops_in_direction(const Problem& problem, Layout layout) {
-  if (!problem.has_extras()) return loops_of<Pass<S, kBackward, false>>(layout);
-  switch (problem.activation) {
+TileLoops<Compute<S>> loops_in_direction(const Phase& phase, Layout layout) {
+  switch (phase.activation) {
     case Activation::kRelu:
-      return loops_with_extras<S, kBackward, Activation::kRelu>(problem, layout);
+      return loops_of<S, kBackward, true, Activation::kRelu>(layout);
     case Activation::kLeakyRelu:
-      return loops_with_extras<S, kBackward, Activation::kLeakyRelu>(problem, layout);
+      return loops_of<S, kBackward, true, Activation::kLeakyRelu>(layout);
     case Activation::kSilu:
-      return loops_with_extras<S, kBackward, Activation::kSilu>(problem, layout);
+      return loops_of<S, kBackward, true, Activation::kSilu>(layout);
     case Activation::kGelu:
-      return loops_with_extras<S, kBackward, Activation::kGelu>(problem, layout);
+      return loops_of<S, kBackward, true, Activation::kGelu>(layout);
     default:
-      return loops_with_extras<S, kBackward, Activation::kNone>(problem, layout);
+      return phase.has(kMask) || phase.has(kResidual) || phase.has(kGradResidual)
+                 ? loops_of<S, kBackward, true, Activation::kNone>(layout)
+                 : loops_of<S, kBackward, false, Activation::kNone>(layout);
   }
 }
 
 template <class S>
-TileKernels<Compute<S>> loops_for(const Problem& problem, Layout layout) {
-  return problem.backward ? loops_in_direction<S, true>(problem, layout)
-                          : loops_in_direction<S, false>(problem, layout);
+TileLoops<Compute<S>> loops_for(const Problem& problem, const Phase& phase, Layout layout) {
+  return problem.backward ? loops_in_direction<S, true>(phase, layout)
+                          : loops_in_direction<S, false>(phase, layout);
 }
 
 }  // namespace
 
 template <>
-TileKernels<float> select_kernels(const Problem& problem, Layout layout) {
-  if (problem.dtype == Dtype::kFloat16) return loops_for<Float16>(problem, layout);
-  if (problem.dtype == Dtype::kBFloat16) return loops_for<BFloat16>(problem, layout);
-  return loops_for<float>(problem, layout);
+TileLoops<float> select_loops(const Problem& problem, const Phase& phase, Layout layout) {
+  if (problem.dtype == Dtype::kFloat16) return loops_for<Float16>(problem, phase, layout);
+  if (problem.dtype == Dtype::kBFloat16) return loops_for<BFloat16>(problem, phase, layout);
+  return loops_for<float>(problem, phase, layout);
 }
 
 template <>
-TileKernels<double> select_kernels(const Problem& problem, Layout layout) {
-  return loops_for<double>(problem, layout);
+TileLoops<double> select_loops(const Problem& problem, const Phase& phase, Layout layout) {
+  return loops_for<double>(problem, phase, layout);
 }
 
 }  // namespace bn::cpu::BN_ISA

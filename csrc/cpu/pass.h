@@ -61,6 +61,9 @@ class Pass {
       term = keep(valid, term);
       if constexpr (kCounts) sums.count += keep(valid, broadcast(T(1)));
     }
+    if (kExtras && kBackward && data_[kGradResidual]) {
+      store<S>(at(kGradResidual, row, column), term, extent);
+    }
     sums.first += term;
     sums.second = Math::mul_add(term, deviation, sums.second);
   }
@@ -105,7 +108,7 @@ class Pass {
     if (kBackward) ask(kGradOutput);
     if (kExtras) ask(kResidual);
     if (kApplying) ask(kOutput);
-    if (kApplying && kBackward && kExtras) ask(kGradResidual);
+    if (kBackward && kExtras) ask(kGradResidual);
   }
 
  private:

@@ -16,6 +16,8 @@ constexpr Index kPlaneStripBytes = 256 << 10;
 constexpr Index kFoldedVectors = 4;
 // Staged tiles are this wide at most, which leaves them enough rows to transpose well.
 constexpr Index kStagedColumns = 256;
+// Planes with a transposed operand go this many at a time, to use whole cache lines of it.
+constexpr Index kTransposedPlanes = 64;
 // Fewer elements than this do not repay waking a thread.
 constexpr Index kThreadElements = 24 << 10;
 // Enough tasks to share evenly among the threads of a large machine.
@@ -32,11 +34,33 @@ constexpr unsigned bit(int operand) { return 1u << operand; }
 // Columns pay for each column once a tile, and planes for each run. Short runs in many samples
 // therefore go as columns.
 Layout choose_layout(const Problem& problem, int lanes) {
-  if (problem.length <= 1 || has_channels_last_operand(problem)) return Layout::kPositionRows;
+  if (problem.length <= 1 || problem.channels_last(kInput)) return Layout::kPositionRows;
   const Index longest = problem.masked() ? lanes / 2 : 16 * lanes;
   const bool short_runs =
       problem.length < std::clamp<Index>(problem.group_samples, lanes / 2, longest);
   return short_runs ? Layout::kSampleRows : Layout::kPlanes;
+}
+
+// Backward's reduction has the gradient of the normalized value at hand. Left in an output, it
+// spares the second pass an activation, a residual or a transposition.
+bool relays_gradient(const Problem& problem) {
+  if (!problem.backward || !problem.reduces() || !problem.has(kOutput)) return false;
+  const bool exact = problem.activation <= Activation::kRelu || size_of(problem.dtype) > 2;
+  return exact && (problem.has(kGradResidual) || problem.activation >= Activation::kSilu ||
+                   problem.channels_last(kGradOutput) != problem.channels_last(kInput));
+}
+
+void assign_operands(const Problem& problem, Phase& reduce, Phase& apply) {
+  std::copy_n(problem.operands, kOperandCount, apply.operands);
+  std::copy_n(problem.operands, kOutput, reduce.operands);
+  apply.activation = problem.activation;
+  reduce.activation = problem.backward ? problem.activation : Activation::kNone;
+  if (reduce.activation == Activation::kNone) reduce.operands[kResidual] = {};
+  if (!relays_gradient(problem)) return;
+  const View relay = problem.operands[problem.has(kGradResidual) ? kGradResidual : kOutput];
+  reduce.operands[kGradResidual] = apply.operands[kGradOutput] = relay;
+  apply.operands[kResidual] = apply.operands[kGradResidual] = {};
+  apply.activation = Activation::kNone;
 }
 
 class Tiler {
@@ -58,20 +82,19 @@ class Tiler {
            problem_.elements() * size_of(problem_.dtype) <= kCachedBytes;
   }
 
-  Tiling classify(unsigned wanted) const {
-    Tiling tiling{};
+  void choose_staged(Phase& phase) const {
     for (int operand = 0; operand < kOperandCount; ++operand) {
-      if (!(wanted & bit(operand)) || !problem_.has(operand)) continue;
-      tiling.used |= bit(operand);
-      if (!walks_in_place(operand)) tiling.staged |= bit(operand);
+      if (phase.has(operand) && !walks_in_place(phase.operands[operand], operand == kMask)) {
+        phase.staged |= bit(operand);
+      }
     }
-    return tiling;
   }
 
   Index strip_channels(bool staged) const {
     // With nothing to keep in cache, planes are walked in the order of memory.
     if (streams() && !staged) return even_piece(problem_.channels, kMaxColumns);
     if (layout_ == Layout::kPlanes) {
+      if (problem_.any_channels_last()) return even_piece(problem_.channels, kTransposedPlanes);
       const Index values = std::max<Index>(problem_.group_samples * problem_.length, 1);
       const Index budget = staged ? capacity_ : kPlaneStripBytes / size_of(problem_.dtype);
       return even_piece(problem_.channels, std::clamp<Index>(budget / values, 1, kMaxColumns));
@@ -89,33 +112,33 @@ class Tiler {
     return std::min(round_up(channels, step), limit / step * step);
   }
 
-  void cut(Tiling& tiling, Index strip_channels) const {
+  void cut(Phase& phase, Index strip_channels) const {
     const Index width = strip_channels * channel_columns();
-    tiling.fold = strip_channels == problem_.channels ? fold(tiling, width) : 1;
+    phase.fold = strip_channels == problem_.channels ? fold(phase, width) : 1;
     // A tile's budget, in values of one channel.
     Index values = layout_ == Layout::kPlanes ? kPlaneTileVectors * lanes_
-                                              : kTileRows * tiling.fold * channel_columns();
-    if (tiling.staged) values = std::min(values, capacity_ / strip_channels);
+                                              : kTileRows * phase.fold * channel_columns();
+    if (phase.staged) values = std::min(values, capacity_ / strip_channels);
     if (streams()) values = std::min(values, std::max(problem_.length, capacity_ / strip_channels));
-    tiling.length = piece(problem_.length, values);
-    tiling.samples = piece(problem_.group_samples, values / tiling.length);
-    if (shares_rows()) cut_for_sharing(tiling);
-    tiling.length_tiles = std::max<Index>(ceil_div(problem_.length, tiling.length), 1);
-    tiling.count =
-        std::max<Index>(ceil_div(problem_.group_samples, tiling.samples), 1) * tiling.length_tiles;
+    phase.length = piece(problem_.length, values);
+    phase.samples = piece(problem_.group_samples, values / phase.length);
+    if (shares_rows() || streams()) cut_for_sharing(phase);
+    phase.length_tiles = std::max<Index>(ceil_div(problem_.length, phase.length), 1);
+    phase.tiles =
+        std::max<Index>(ceil_div(problem_.group_samples, phase.samples), 1) * phase.length_tiles;
   }
 
  private:
   bool streams() const { return layout_ == Layout::kPlanes && !problem_.reduces(); }
 
   // A few tiles become a power of two, which threads can share evenly.
-  void cut_for_sharing(Tiling& tiling) const {
+  void cut_for_sharing(Phase& phase) const {
     const Index samples = problem_.group_samples;
-    const Index tiles = ceil_div(samples, tiling.samples);
+    const Index tiles = ceil_div(samples, phase.samples);
     if (problem_.elements() < 2 * kThreadElements || tiles > 16) return;
     Index wanted = 2;
     while (wanted < tiles) wanted *= 2;
-    tiling.samples = std::min(tiling.samples, round_up(ceil_div(samples, wanted), tiling.fold));
+    phase.samples = std::min(phase.samples, round_up(ceil_div(samples, wanted), phase.fold));
   }
 
   // An even piece, in whole vectors where it can be.
@@ -129,8 +152,7 @@ class Tiler {
     return by_position ? view.position_stride : view.sample_stride;
   }
 
-  bool walks_in_place(int operand) const {
-    const View& view = problem_.operands[operand];
+  bool walks_in_place(const View& view, bool is_mask) const {
     if (layout_ == Layout::kPlanes) return view.position_stride == 1;
     const bool adjacent = problem_.channels == 1 || view.channel_stride == channel_columns();
     const Index width = problem_.channels * channel_columns();
@@ -139,15 +161,15 @@ class Tiler {
     if (layout_ == Layout::kSampleRows) return adjacent && view.position_stride == 1;
     const bool evenly_spaced = problem_.length == 1 || problem_.samples == 1 ||
                                view.sample_stride == problem_.length * view.position_stride;
-    return evenly_spaced && (adjacent || operand == kMask);
+    return evenly_spaced && (adjacent || is_mask);
   }
 
-  int fold(const Tiling& tiling, Index width) const {
+  int fold(const Phase& phase, Index width) const {
     if (layout_ == Layout::kPlanes) return 1;
     for (int operand = 0; operand < kOperandCount; ++operand) {
-      if (!(tiling.used & ~tiling.staged & bit(operand))) continue;
+      if (!phase.has(operand) || phase.staged & bit(operand)) continue;
       const bool one_flag_a_row = operand == kMask && problem_.channels > 1;
-      if (one_flag_a_row || row_stride(problem_.operands[operand]) != width) return 1;
+      if (one_flag_a_row || row_stride(phase.operands[operand]) != width) return 1;
     }
     const Index aligning = lanes_ / std::gcd<Index>(lanes_, width);
     const Index fold = aligning * ceil_div(kFoldedVectors * lanes_, aligning * width);
@@ -170,24 +192,25 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
   Plan plan{};
   plan.layout = choose_layout(problem, lanes);
   const Tiler tiler(problem, plan.layout, lanes);
-  const unsigned inputs = bit(kInput) | bit(kMask) | bit(kGradOutput);
-  plan.reduce = tiler.classify(problem.backward ? inputs | bit(kResidual) : inputs);
-  plan.apply = tiler.classify(~0u);
+  assign_operands(problem, plan.reduce, plan.apply);
+  tiler.choose_staged(plan.reduce);
+  tiler.choose_staged(plan.apply);
 
-  Index strip_channels = tiler.strip_channels(plan.apply.staged);
+  Index strip_channels = tiler.strip_channels(plan.reduce.staged | plan.apply.staged);
   tiler.cut(plan.reduce, strip_channels);
   tiler.cut(plan.apply, strip_channels);
   const auto units = [&] { return problem.groups * ceil_div(problem.channels, strip_channels); };
   const Index most_slabs =
       std::min(std::max<Index>(problem.group_samples * problem.length / kSlabValues, 2),
                ceil_div(kMaxTasks, units()));
-  plan.slabs = std::clamp<Index>(most_slabs, 1, plan.reduce.count);
+  plan.slabs = std::clamp<Index>(most_slabs, 1, plan.reduce.tiles);
   // Slabs of equally many tiles, since a thread may get just one.
-  plan.slabs = ceil_div(plan.reduce.count, ceil_div(plan.reduce.count, plan.slabs));
+  plan.slabs = ceil_div(plan.reduce.tiles, ceil_div(plan.reduce.tiles, plan.slabs));
 
   // From here on the thread count has a say. A channel's sums do not depend on its neighbours, so
   // narrower strips give more tasks and the same bits.
-  plan.threads = int(std::clamp<Index>(problem.elements() / kThreadElements, 1, max_threads));
+  const Index work = problem.elements() / (problem.reduces() ? 1 : 2);
+  plan.threads = int(std::clamp<Index>(work / kThreadElements, 1, max_threads));
   if (plan.reduce.fold == 1 && plan.apply.fold == 1) {
     const Index widest = strip_channels;
     Index strips = ceil_div(problem.channels, widest);

@@ -19,20 +19,25 @@ enum class Layout {
   kPlanes,        // a channel is one run of elements in each sample
 };
 
-// The tiles of one phase.
-struct Tiling {
+// What reducing or applying does to the elements, and in which tiles.
+struct Phase {
+  View operands[kOperandCount];  // those that it touches
+  Activation activation;
+  unsigned
+      staged;  // a bit for each that the loops cannot walk in place, and that goes via a buffer
+
   Index samples, length;  // of one tile
-  Index length_tiles, count;
-  int fold;         // narrow rows are joined this many at a time, to fill the vectors
-  unsigned used;    // a bit for each operand that the phase touches
-  unsigned staged;  // those that the kernels cannot walk in place, and that go through a buffer
+  Index length_tiles, tiles;
+  int fold;  // narrow rows are joined this many at a time, to fill the vectors
+
+  BN_INLINE bool has(int operand) const { return operands[operand].data != nullptr; }
 };
 
 struct Plan {
   Layout layout;
   int strip_channels;
   Index strips, slabs;
-  Tiling reduce, apply;
+  Phase reduce, apply;
   int threads;
   // Each thread finishes whole strips while they are in its cache. Otherwise threads share a strip
   // by slabs, and meet between the phases.

@@ -35,13 +35,13 @@ struct TileSums {
 };
 
 template <class T>
-struct TileKernels {
+struct TileLoops {
   // In columns, adds to the sums; in planes, sets them.
   void (*reduce)(const Tile&, const TileCoefficients<T>&, TileSums<T>&);
   void (*apply)(const Tile&, const TileCoefficients<T>&);
 };
 
 template <class T>
-TileKernels<T> select_kernels(const Problem& problem, Layout layout);
+TileLoops<T> select_loops(const Problem& problem, const Phase& phase, Layout layout);
 
 }  // namespace bn::cpu::BN_ISA

@@ -1,6 +1,8 @@
 // The functions that core/element.h needs, on vectors.
 #pragma once
 
+#include <initializer_list>
+
 #include "cpu/vector.h"
 
 namespace bn::cpu::BN_ISA {
@@ -30,6 +32,18 @@ struct VectorMath {
 
   // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Results beyond the normal range are 0 or infinity.
   static BN_INLINE V exp(V x) {
+#if defined(__AVX512F__)
+    if constexpr (kSingle) {
+      // These two instructions split off the integer part and put it back, whatever its size.
+      const V power = x * float(M_LOG2E), fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF);
+      // A minimax fit of 2^fraction, with a relative error below 1e-7.
+      V series = broadcast(0.00186713057f);
+      for (const float next : {0.00901702925f, 0.0557999139f, 0.24016445f, 0.693151312f, 1.0f}) {
+        series = mul_add(series, fraction, broadcast(next));
+      }
+      return _mm512_scalef_ps(series, power);
+    }
+#endif
     constexpr int kMantissaBits = kSingle ? 23 : 52;
     constexpr int kExponentBias = kSingle ? 127 : 1023;
     constexpr T kLn2 = T(0.6931471805599453094);

@@ -20,14 +20,14 @@ class Walker {
       : problem_(problem),
         plan_(plan),
         layout_(plan.layout),
-        kernels_(select_kernels<T>(problem, plan.layout)),
         channel_columns_(plan.layout == Layout::kSampleRows ? int(problem.length) : 1) {}
 
   // Starts a phase on a strip.
-  void begin(const Tiling& tiling, Strip strip) {
-    tiling_ = &tiling;
+  void begin(const Phase& phase, Strip strip) {
+    phase_ = &phase;
+    loops_ = select_loops<T>(problem_, phase, layout_);
     strip_ = strip;
-    folded_width_ = strip.size * channel_columns_ * tiling.fold;
+    folded_width_ = strip.size * channel_columns_ * phase.fold;
   }
 
   // Takes the first `count` coefficients of each channel, for the tiles that follow.
@@ -40,11 +40,11 @@ class Walker {
 
   // Moves to a tile and stages its inputs. Returns false if it lies beyond the strip's group.
   bool open(Index number) {
-    const Index sample_tile = tiling_->length_tiles == 1 ? number : number / tiling_->length_tiles;
-    first_sample_ = strip_.group * problem_.group_samples + sample_tile * tiling_->samples;
-    first_position_ = (number - sample_tile * tiling_->length_tiles) * tiling_->length;
-    extents_ = {smaller(tiling_->samples, problem_.group_end(strip_.group) - first_sample_),
-                strip_.size, smaller(tiling_->length, problem_.length - first_position_)};
+    const Index sample_tile = phase_->length_tiles == 1 ? number : number / phase_->length_tiles;
+    first_sample_ = strip_.group * problem_.group_samples + sample_tile * phase_->samples;
+    first_position_ = (number - sample_tile * phase_->length_tiles) * phase_->length;
+    extents_ = {smaller(phase_->samples, problem_.group_end(strip_.group) - first_sample_),
+                strip_.size, smaller(phase_->length, problem_.length - first_position_)};
     if (extents_.samples <= 0 || extents_.length <= 0) return false;
     describe_tile();
     for (int operand = 0; operand < kOutput; ++operand) {
@@ -54,7 +54,10 @@ class Walker {
   }
 
   // Sums the open tile, for each channel.
-  void reduce(StripTotals& totals) { reduce(tile_, totals); }
+  void reduce(StripTotals& totals) {
+    reduce(tile_, totals);
+    write_back();
+  }
 
   // Sums just the start of it: enough to tell roughly where the mean is.
   void sample(StripTotals& totals) {
@@ -63,25 +66,29 @@ class Walker {
       head.rows = 1;
       head.width = smaller<Index>(head.width, 2 * kLanes<T>);
     } else {
-      head.rows = smaller<Index>(head.rows, larger(8, 4 * tiling_->fold));
+      head.rows = smaller<Index>(head.rows, larger(8, 4 * phase_->fold));
     }
     reduce(head, totals);
   }
 
   void apply() {
-    for_each_folded(tile_, [&](const Tile& part) { kernels_.apply(part, *coefficients_); });
+    for_each_folded(tile_, [&](const Tile& part) { loops_.apply(part, *coefficients_); });
+    write_back();
+  }
+
+ private:
+  void write_back() {
     for (int operand = kOutput; operand < kOperandCount; ++operand) {
       if (is_staged(operand)) copy_block(buffer(operand), home(operand), extents_, size(operand));
     }
   }
 
- private:
-  bool is_staged(int operand) const { return tiling_->staged >> operand & 1; }
+  bool is_staged(int operand) const { return phase_->staged >> operand & 1; }
   int size(int operand) const { return operand == kMask ? 1 : size_of(problem_.dtype); }
 
   // The open tile where it lies in the tensor.
   View home(int operand) const {
-    View view = problem_.operands[operand];
+    View view = phase_->operands[operand];
     view.data += (first_sample_ * view.sample_stride + strip_.first * view.channel_stride +
                   first_position_ * view.position_stride) *
                  size(operand);
@@ -104,7 +111,7 @@ class Walker {
     tile_.one_flag_a_row = by_position && !is_staged(kMask) && problem_.channels > 1;
     tile_.negative_slope = problem_.negative_slope;
     for (int operand = 0; operand < kOperandCount; ++operand) {
-      if (!(tiling_->used >> operand & 1)) continue;
+      if (!phase_->has(operand)) continue;
       const View view = is_staged(operand) ? buffer(operand) : home(operand);
       const Index row =
           by_position && problem_.length > 1 ? view.position_stride : view.sample_stride;
@@ -120,7 +127,7 @@ class Walker {
     const Index run = tile_.width * size_of(problem_.dtype);
     if (run >= 4 * kAheadBytes) return kAheadBytes;
     const Index row = tile_.row_bytes[operand], channel = tile_.channel_bytes[operand];
-    const bool reducing = tiling_ == &plan_.reduce;
+    const bool reducing = phase_ == &plan_.reduce;
     if (layout_ != Layout::kPlanes) {
       return larger<Index>(ceil_div(kAheadBytes, run), reducing ? kReduceRows : kApplyRows) * row;
     }
@@ -133,7 +140,7 @@ class Walker {
   // Presents a tile as its whole folded rows, then what is left as one shorter row.
   template <class Body>
   void for_each_folded(const Tile& tile, Body body) const {
-    const int fold = tiling_->fold;
+    const int fold = phase_->fold;
     if (fold == 1) return body(tile);
     Tile part = tile;
     part.rows = tile.rows / fold;
@@ -155,7 +162,7 @@ class Walker {
     if (counts) memset(sums_.count, 0, bytes);
     memset(sums_.first, 0, bytes);
     memset(sums_.second, 0, bytes);
-    for_each_folded(tile, [&](const Tile& part) { kernels_.reduce(part, *coefficients_, sums_); });
+    for_each_folded(tile, [&](const Tile& part) { loops_.reduce(part, *coefficients_, sums_); });
     if (counts) {
       gather(sums_.count, totals.count);
     } else {
@@ -188,7 +195,7 @@ class Walker {
     const int size = strip_.size, run = channel_columns_, width = size * run;
     double* wide = run == 1 ? channels : wide_;
     for (int j = 0, count = folded_width_; j < count; ++j) wide[j] = columns[j];
-    for (int copies = tiling_->fold; copies > 1; copies -= copies / 2) {
+    for (int copies = phase_->fold; copies > 1; copies -= copies / 2) {
       const double* upper = wide + (copies - copies / 2) * width;
       for (int j = 0; j < copies / 2 * width; ++j) wide[j] += upper[j];
     }
@@ -212,10 +219,10 @@ class Walker {
   const Problem& problem_;
   const Plan& plan_;
   const Layout layout_;
-  const TileKernels<T> kernels_;
   const int channel_columns_;
 
-  const Tiling* tiling_;
+  const Phase* phase_;
+  TileLoops<T> loops_;
   Strip strip_;
   int folded_width_;
   const TileCoefficients<T>* coefficients_;

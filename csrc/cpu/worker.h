@@ -46,8 +46,8 @@ class Worker {
     if (!problem_.applies()) return;
     walker_.begin(plan_.apply, strip_);
     walker_.use(coefficients_, kBackward ? kCoefficientCount : kSlope);
-    const Index begin = share(plan_.apply.count, plan_.slabs, slabs.begin).begin;
-    const Index end = share(plan_.apply.count, plan_.slabs, slabs.end - 1).end;
+    const Index begin = share(plan_.apply.tiles, plan_.slabs, slabs.begin).begin;
+    const Index end = share(plan_.apply.tiles, plan_.slabs, slabs.end - 1).end;
     for (Index tile = begin; tile < end && walker_.open(tile); ++tile) walker_.apply();
   }
 
@@ -55,7 +55,7 @@ class Worker {
   void reduce_slab(Index slab, StripTotals& totals) {
     walker_.begin(plan_.reduce, strip_);
     if constexpr (kBackward) walker_.use(coefficients_, kSlope);
-    const Range tiles = share(plan_.reduce.count, plan_.slabs, slab);
+    const Range tiles = share(plan_.reduce.tiles, plan_.slabs, slab);
     bool first = true;
     for (Index tile = tiles.begin; tile < tiles.end && walker_.open(tile); ++tile, first = false) {
       StripTotals& target = first ? totals : tile_totals_;

@@ -71,7 +71,7 @@ class Planner {
   }
 
   void choose_layout() {
-    const bool by_position = problem_.length <= 1 || has_channels_last_operand(problem_);
+    const bool by_position = problem_.length <= 1 || problem_.any_channels_last();
     unbroken_ = by_position ? all_unbroken(1, problem_.channels) : all_unbroken(problem_.length, 1);
     const Index short_run = kShortRunPacks * lanes_;
     const bool by_sample = !by_position && unbroken_ && problem_.length < short_run;
