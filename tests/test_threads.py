@@ -73,7 +73,7 @@ def test_the_work_divides_evenly(cpu, pytestconfig, threads):
         )
         plan = native.module.describe_plan(input, output, Call(None, None, training=True), threads)
         # A thread is only woken for enough work to repay it.
-        assert plan["threads"] >= min(threads, input.numel() // 32768), shape
+        assert plan["threads"] >= min(threads, input.numel() // 65536), shape
         busiest = -(-plan["tasks"] // plan["threads"]) / plan["tasks"] * input.numel()
         # Waiting for 64K elements takes about as long as starting the threads.
         assert busiest <= 1.2 * input.numel() / plan["threads"] + 65536, (shape, layout, plan)

@@ -19,7 +19,7 @@ constexpr Index kStagedColumns = 256;
 // Planes with a transposed operand go this many at a time, to use whole cache lines of it.
 constexpr Index kTransposedPlanes = 64;
 // Fewer elements than this do not repay waking a thread.
-constexpr Index kThreadElements = 24 << 10;
+constexpr Index kThreadElements = 56 << 10;
 // Enough tasks to share evenly among the threads of a large machine.
 constexpr Index kMaxTasks = 512;
 // A slab has this many values of each channel, which keeps its totals small beside the input.
