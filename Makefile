@@ -1,15 +1,15 @@
 # Every target sets up what it needs, in .venv/ and build/.
 PYTHON ?= python3
 TORCH ?= torch>=2.11
+GPU_PYTHON ?= 3.12
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 # The cards present, or else one architecture to keep nvcc honest.
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' | sort -u)
 export TORCH_CUDA_ARCH_LIST ?= $(or $(CARDS),9.0)
-export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 PY := $(abspath $(VENV))/bin/python
-CONFIGURE := $(VENV)/bin/cmake -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(PY)
+CONFIGURE := $(VENV)/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(VENV))/bin/ninja --log-level=WARNING -DPython_EXECUTABLE=$(PY)
 BUILD := $(VENV)/bin/cmake --build
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -19,7 +19,7 @@ native: $(VENV)/ready
 	$(CONFIGURE) -S csrc -B build/native -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
 	$(BUILD) build/native -j $(JOBS)
 
-$(VENV)/ready: requirements-dev.txt
+$(VENV)/ready: requirements-dev.txt tests/requirements-gpu.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install --quiet '$(TORCH)' -r requirements-dev.txt
 	echo '$(CURDIR)' > "$$($(PY) -c 'import site; print(site.getsitepackages()[0])')/bn_ext.pth"
@@ -33,7 +33,7 @@ test: native simulator
 	$(PY) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 # Python is not instrumented, so the runtime is preloaded, and its leaks are not ours.
-sanitize: native $(VENV)/ready
+sanitize: native
 	$(CONFIGURE) -S tests/simulator -B build/sanitized -DBN_SANITIZER=address
 	$(BUILD) build/sanitized -j $(JOBS) --target _C races
 	build/sanitized/races
@@ -57,7 +57,7 @@ format: $(VENV)/ready
 
 # Where there is a network, for a GPU machine that has none.
 gpu-wheels:
-	$(PYTHON) -m tests.gpu_check --download-for $(or $(FOR_PYTHON),3.12)
+	$(PYTHON) -m pip download --quiet --dest wheelhouse --only-binary :all: --python-version $(GPU_PYTHON) -r tests/requirements-gpu.txt
 
 # With the torch that $(PYTHON) has already.
 gpu-check:

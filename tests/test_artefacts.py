@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -74,6 +73,7 @@ def test_a_plain_layer_exports_as_stock_does(path, training, strict):
 
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(path, tmp_path, dynamo):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="the GPU check travels without it")
     model, inputs = randomized(Padded()).to(path.device).eval(), example(path)
     axes = {"x": {0: "samples", 2: "length"}, "lengths": {0: "samples"}}
     dynamic = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}

@@ -1,10 +1,35 @@
 // What happens to one element. V is a scalar on the GPU and a vector on the CPU; Math supplies
-// mul_add, exp and normal_cdf for it.
+// mul_add, reciprocal, exp and erfc for it.
 #pragma once
 
 #include "core/coefficients.h"
 
 namespace bn {
+
+template <Activation kActivation>
+struct Known {
+  BN_INLINE constexpr operator Activation() const { return kActivation; }
+};
+
+// Calls `body` with the activation as a compile-time constant.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Body>
+BN_INLINE auto with_activation(Activation activation, Body body) {
+  switch (activation) {
+    case Activation::kRelu:
+      return body(Known<Activation::kRelu>{});
+    case Activation::kLeakyRelu:
+      return body(Known<Activation::kLeakyRelu>{});
+    case Activation::kSilu:
+      return body(Known<Activation::kSilu>{});
+    case Activation::kGelu:
+      return body(Known<Activation::kGelu>{});
+    default:
+      return body(Known<Activation::kNone>{});
+  }
+}
 
 template <class V>
 struct ElementCoefficients {
@@ -25,7 +50,26 @@ struct Element {
     return (gradient + correction) * k.scale;
   }
 
-  static BN_INLINE V sigmoid(V z) { return T(1) / (T(1) + Math::exp(-z)); }
+  static BN_INLINE V sigmoid(V z) { return Math::reciprocal(T(1) + Math::exp(-z)); }
+
+  static BN_INLINE V normal_density(V z) {
+    return T(0.3989422804014326779) * Math::exp(z * z * T(-0.5));
+  }
+
+  static BN_INLINE V normal_cdf(V z) {
+    if constexpr (sizeof(T) == 4) {
+      // Abramowitz and Stegun, formula 26.2.17: the absolute error is below 7.5e-8.
+      const V t = Math::reciprocal(Math::mul_add(z < 0.0f ? -z : z, V{} + 0.2316419f, V{} + 1.0f));
+      V series = Math::mul_add(t, V{} + 1.330274429f, V{} - 1.821255978f);
+      series = Math::mul_add(t, series, V{} + 1.781477937f);
+      series = Math::mul_add(t, series, V{} - 0.356563782f);
+      series = Math::mul_add(t, series, V{} + 0.319381530f);
+      const V tail = series * t * normal_density(z);
+      return z < 0.0f ? tail : 1.0f - tail;
+    } else {
+      return 0.5 * Math::erfc(z * -M_SQRT1_2);
+    }
+  }
 
   static BN_INLINE V activate(Activation activation, V z, T negative_slope) {
     switch (activation) {
@@ -36,7 +80,7 @@ struct Element {
       case Activation::kSilu:
         return z * sigmoid(z);
       case Activation::kGelu:
-        return z * Math::normal_cdf(z);
+        return z * normal_cdf(z);
       default:
         return z;
     }
@@ -53,11 +97,8 @@ struct Element {
         const V gate = sigmoid(z);
         return gradient * Math::mul_add(z * gate, T(1) - gate, gate);
       }
-      case Activation::kGelu: {
-        constexpr T kDensityAtZero = T(0.3989422804014326779);
-        const V bell = Math::exp(z * z * T(-0.5));
-        return gradient * Math::mul_add(z * kDensityAtZero, bell, Math::normal_cdf(z));
-      }
+      case Activation::kGelu:
+        return gradient * Math::mul_add(z, normal_density(z), normal_cdf(z));
       default:
         return gradient;
     }

@@ -118,20 +118,12 @@ TileLoops<Compute<S>> loops_of(Layout layout) {
 
 template <class S, bool kBackward>
 TileLoops<Compute<S>> loops_in_direction(const Phase& phase, Layout layout) {
-  switch (phase.activation) {
-    case Activation::kRelu:
-      return loops_of<S, kBackward, true, Activation::kRelu>(layout);
-    case Activation::kLeakyRelu:
-      return loops_of<S, kBackward, true, Activation::kLeakyRelu>(layout);
-    case Activation::kSilu:
-      return loops_of<S, kBackward, true, Activation::kSilu>(layout);
-    case Activation::kGelu:
-      return loops_of<S, kBackward, true, Activation::kGelu>(layout);
-    default:
-      return phase.has(kMask) || phase.has(kResidual) || phase.has(kGradResidual)
-                 ? loops_of<S, kBackward, true, Activation::kNone>(layout)
-                 : loops_of<S, kBackward, false, Activation::kNone>(layout);
-  }
+  const bool plain = phase.activation == Activation::kNone && !phase.has(kMask) &&
+                     !phase.has(kResidual) && !phase.has(kGradResidual);
+  if (plain) return loops_of<S, kBackward, false, Activation::kNone>(layout);
+  return with_activation(phase.activation, [&](auto activation) {
+    return loops_of<S, kBackward, true, Activation(decltype(activation){})>(layout);
+  });
 }
 
 template <class S>

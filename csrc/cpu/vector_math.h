@@ -63,20 +63,11 @@ struct VectorMath {
     return exp_series<0>(r, 1) * V(Bits(rounded) << kMantissaBits);
   }
 
-  static BN_INLINE V normal_cdf(V z) {
-    if constexpr (kSingle) {
-      // Abramowitz and Stegun, formula 26.2.17: the absolute error is below 7.5e-8.
-      const V t = 1.0f / mul_add(z < 0.0f ? -z : z, broadcast(0.2316419f), broadcast(1.0f));
-      V series = mul_add(t, broadcast(1.330274429f), broadcast(-1.821255978f));
-      series = mul_add(t, series, broadcast(1.781477937f));
-      series = mul_add(t, series, broadcast(-0.356563782f));
-      series = mul_add(t, series, broadcast(0.319381530f));
-      const V tail = series * (t * 0.3989422804f) * exp(z * z * -0.5f);
-      return z < 0.0f ? tail : 1.0f - tail;
-    } else {
-      for (int lane = 0; lane < kLanes<T>; ++lane) z[lane] = 0.5 * erfc(-z[lane] * M_SQRT1_2);
-      return z;
-    }
+  static BN_INLINE V reciprocal(V x) { return T(1) / x; }
+
+  static BN_INLINE V erfc(V x) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = ::erfc(x[lane]);
+    return x;
   }
 
  private:

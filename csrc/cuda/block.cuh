@@ -9,6 +9,7 @@ namespace bn::cuda {
 
 // A thread sums this many steps in the compute type before the block merges them in double.
 constexpr Index kTileSteps = 64;
+static_assert(kTileSteps < 256, "a lane's count is one byte");
 
 template <class P>
 class Block {
@@ -124,7 +125,9 @@ class Block {
       }
     }
     const SumGrid grid = pass_.walk().sum_grid();
-    return {kBackward ? 0.0 : team_.add_up(sums.count, grid), team_.add_up(sums.first, grid),
+    T counts[P::kSlots] = {};
+    sums.read_counts(counts);
+    return {kBackward ? 0.0 : team_.add_up(counts, grid), team_.add_up(sums.first, grid),
             team_.add_up(sums.second, grid)};
   }
 

@@ -10,7 +10,7 @@
 namespace bn::cuda {
 
 template <class P>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(P::kThreads, 1)
     batch_norm_kernel(const __grid_constant__ Launch launch) {
   const Problem& problem = launch.problem;
   const Plan& plan = launch.plan;
@@ -20,10 +20,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     // A block without a task in the last round still has to reach the grid barrier.
     const bool busy = round + blockIdx.x < plan.tasks;
     const Index task = smaller<Index>(round + blockIdx.x, plan.tasks - 1);
-    const Index unit = task / plan.slabs;
-    const Index first = unit % plan.strips * plan.strip_channels;
+    const auto [unit, slab] = divide(task, plan.per_unit);
+    const auto [group, strip] = divide(unit, plan.per_group);
+    const Index first = strip * plan.strip_channels;
     const int size = int(smaller<Index>(plan.strip_channels, problem.channels - first));
-    const Block<P> block(launch, {unit / plan.strips, first, size}, int(task % plan.slabs));
+    const Block<P> block(launch, {group, first, size}, int(slab));
 
     Total total{};
     if (busy && problem.reduces() && launch.stage != Stage::kFromPartials) {

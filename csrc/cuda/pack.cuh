@@ -10,6 +10,16 @@
 
 namespace bn::cuda {
 
+// The thread's number, hidden from the optimizer. It would otherwise work out all that follows from
+// it ahead of the loops, and run out of registers to keep that in.
+BN_DEVICE int this_thread() {
+  int number = int(threadIdx.x);
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(number));
+#endif
+  return number;
+}
+
 template <class S>
 struct Pack {
   static constexpr int kLanes = kPackBytes / sizeof(S);
@@ -72,10 +82,8 @@ BN_DEVICE Pack<S> load_pack(Place place, Index extent, unsigned lanes) {
   if (lanes && inside && place.is_aligned_run<S>()) return Pack<S>::read(place.address<S>());
   Pack<S> pack{};
 #pragma unroll
-  for (int lane = 0; lane < Pack<S>::kLanes; ++lane) {
-    if (lanes >> lane & 1) {
-      pack.set(lane, read_element<S>(place.data, place.offset + lane * place.lane_stride));
-    }
+  for (int lane = 0; lane < Pack<S>::kLanes; ++lane, place.offset += place.lane_stride) {
+    if (lanes >> lane & 1) pack.set(lane, read_element<S>(place.data, place.offset));
   }
   return pack;
 }
@@ -86,10 +94,8 @@ BN_DEVICE void store_pack(Place place, const Pack<S>& pack, unsigned lanes) {
     return pack.write(place.address<S>());
   }
 #pragma unroll
-  for (int lane = 0; lane < Pack<S>::kLanes; ++lane) {
-    if (lanes >> lane & 1) {
-      write_element(place.data, place.offset + lane * place.lane_stride, pack.get(lane));
-    }
+  for (int lane = 0; lane < Pack<S>::kLanes; ++lane, place.offset += place.lane_stride) {
+    if (lanes >> lane & 1) write_element(place.data, place.offset, pack.get(lane));
   }
 }
 

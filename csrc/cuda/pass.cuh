@@ -7,13 +7,34 @@
 
 namespace bn::cuda {
 
+// The compiler needs more registers for the same work from architecture 10.0 on.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr int kPlainBatch = 3;
+#else
+constexpr int kPlainBatch = 4;
+#endif
+
 template <class T>
 struct ScalarMath {
   using Scalar = T;
 
   static BN_INLINE T mul_add(T a, T b, T c) { return std::fma(a, b, c); }
-  static BN_INLINE T exp(T x) { return std::exp(x); }
-  static BN_INLINE T normal_cdf(T z) { return T(0.5) * std::erfc(z * T(-0.7071067811865475244)); }
+  static BN_INLINE T erfc(T x) { return std::erfc(x); }
+
+  // The card's own instructions are within a few units in the last place.
+  static BN_INLINE T reciprocal(T x) {
+#ifdef __CUDA_ARCH__
+    if (sizeof(T) == 4) return __fdividef(1, x);
+#endif
+    return 1 / x;
+  }
+
+  static BN_INLINE T exp(T x) {
+#ifdef __CUDA_ARCH__
+    if (sizeof(T) == 4) return __expf(x);
+#endif
+    return std::exp(x);
+  }
 };
 
 template <class S, class Layout, bool kIsBackward, bool kExtras>
@@ -23,8 +44,11 @@ class Pass {
   using Walk = Layout;
   static constexpr bool kBackward = kIsBackward;
   static constexpr int kLanes = Walk::kLanes, kSlots = Walk::kSlots;
+  static constexpr int kThreads = thread_limit(kSlots == 8, kBackward, kExtras);
   // Steps whose loads are in flight together: as many as the registers hold.
-  static constexpr int kBatch = (kExtras ? 2 : 4) / (kBackward ? 2 : 1);
+  static constexpr int kBatch = kBackward ? (kExtras ? kMaxThreads / kThreads : 2)
+                                : kExtras ? 2
+                                          : kPlainBatch;
 
   struct Inputs {
     Site site;
@@ -33,7 +57,20 @@ class Pass {
   };
 
   struct Sums {
-    T count[kSlots], first[kSlots], second[kSlots];
+    T first[kSlots], second[kSlots];
+    unsigned counts[ceil_div(kLanes, 4)];  // a byte for each lane
+
+    BN_DEVICE void count(unsigned lanes) {
+#pragma unroll
+      for (int i = 0; i < kLanes; i += 4) counts[i / 4] += (lanes >> i & 15) * 0x204081 & 0x1010101;
+    }
+
+    BN_DEVICE void read_counts(T (&slots)[kSlots]) const {
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) {
+        slots[lane % kSlots] += T(counts[lane / 4] >> lane % 4 * 8 & 255);
+      }
+    }
   };
 
   using Factors = ElementCoefficients<T>[kSlots];
@@ -145,13 +182,13 @@ class Pass {
 
   BN_DEVICE void accumulate_lanes(const Inputs& inputs, unsigned valid, const Factors& factors,
                                   Sums& sums) const {
+    sums.count(valid);
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       const int slot = lane % kSlots;
       const T deviation = widen(inputs.input.get(lane)) - factors[slot].center;
       const T term = kBackward ? gradient(inputs, lane, deviation, factors[slot]) : deviation;
       if (valid >> lane & 1) {
-        if (!kBackward) sums.count[slot] += 1;
         sums.first[slot] += term;
         sums.second[slot] = std::fma(term, deviation, sums.second[slot]);
       }

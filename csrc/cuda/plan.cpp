@@ -27,6 +27,8 @@ int floor_power_of_two(Index value) {
   return 1 << (63 - __builtin_clzll(std::max<Index>(value, 1)));
 }
 
+Divisor divisor(Index value) { return {value, std::numeric_limits<uint64_t>::max() / value}; }
+
 class Planner {
  public:
   Planner(const Problem& problem, const Limits& limits)
@@ -40,7 +42,9 @@ class Planner {
   // Two small blocks share a multiprocessor, so that one reads while the other writes. Blocks that
   // meet at a barrier gain nothing from that, and large ones have fewer partial sums to merge.
   Plan choose() {
-    const int most_threads = std::min(kMaxThreads, limits_.block_threads);
+    const int most_threads = std::min(
+        thread_limit(size_ == 2 && !plan_.planes, problem_.backward, problem_.has_extras()),
+        limits_.block_threads);
     const int half = limits_.multiprocessor_shared_bytes / 2 - kReservedSharedBytes;
     divide(std::max(most_threads / 2, kWarpThreads), std::min(half, limits_.block_shared_bytes));
     resident_blocks_ = 2 * limits_.multiprocessors;
@@ -98,7 +102,7 @@ class Planner {
     }
     items_ = problem_.group_samples * sample_items;
     sample_items = std::max<Index>(sample_items, 1);
-    plan_.sample_items = {sample_items, std::numeric_limits<uint64_t>::max() / sample_items};
+    plan_.sample_items = divisor(sample_items);
   }
 
   Index steps() const { return ceil_div(ceil_div(items_, plan_.fold), plan_.step_items); }
@@ -183,6 +187,8 @@ class Planner {
     plan_.slab_steps = std::max<Index>(ceil_div(steps(), count_slabs(capacity)), 1);
     plan_.slabs = int(std::max<Index>(ceil_div(steps(), plan_.slab_steps), 1));
     plan_.tasks = units() * plan_.slabs;
+    plan_.per_unit = divisor(plan_.slabs);
+    plan_.per_group = divisor(plan_.strips);
     plan_.cached_steps = int(std::min(capacity, plan_.slab_steps));
     plan_.exchange_offset = plan_.cached_steps * step_bytes;
     plan_.coefficient_offset = plan_.exchange_offset + exchange_bytes;

@@ -13,6 +13,12 @@ constexpr int kWarpThreads = 32;
 // Leaves each thread 128 registers.
 constexpr int kMaxThreads = 512;
 
+// Backward with extras holds five coefficients for each of eight half-precision columns, which
+// takes twice the registers. Half the threads then each keep twice the loads in flight.
+BN_INLINE constexpr int thread_limit(bool half_columns, bool backward, bool extras) {
+  return half_columns && backward && extras ? kMaxThreads / 2 : kMaxThreads;
+}
+
 struct Limits {
   int multiprocessors;
   int block_threads;
@@ -48,7 +54,8 @@ struct Plan {
   int cached_operands, cached_steps;
   int exchange_offset, coefficient_offset, shared_bytes;
 
-  Index tasks;  // one for each slab of each strip of each group
+  Index tasks;                  // one for each slab of each strip of each group
+  Divisor per_unit, per_group;  // slabs and strips
   int blocks;
   bool cooperative;
   bool concludes;  // the launch also runs core/conclude.h

@@ -17,8 +17,8 @@ class Team {
  public:
   BN_DEVICE Team(const Plan& plan, Strip strip) : plan_(plan), strip_(strip) {}
 
-  BN_DEVICE int channel() const { return int(threadIdx.x) >> (__ffs(plan_.team) - 1); }
-  BN_DEVICE int member() const { return int(threadIdx.x) & (plan_.team - 1); }
+  BN_DEVICE int channel() const { return this_thread() >> (__ffs(plan_.team) - 1); }
+  BN_DEVICE int member() const { return this_thread() & (plan_.team - 1); }
   BN_DEVICE bool has_channel() const { return channel() < strip_.size; }
   BN_DEVICE bool leads() const { return has_channel() && member() == 0; }
   BN_DEVICE Strip own_strip() const { return {strip_.group, strip_.first + channel(), 1}; }
@@ -27,9 +27,10 @@ class Team {
   template <class T, int kSlots>
   BN_DEVICE double add_up(const T (&slots)[kSlots], SumGrid grid) const {
     T* exchange = reinterpret_cast<T*>(shared_memory() + plan_.exchange_offset);
+    const int first_slot = this_thread() * kSlots;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      exchange[exchange_slot(int(threadIdx.x) * kSlots + slot)] = slots[slot];
+      exchange[exchange_slot(first_slot + slot)] = slots[slot];
     }
     __syncthreads();
     double total = 0;

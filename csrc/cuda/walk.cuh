@@ -17,11 +17,15 @@ struct SumGrid {
   int channel_step, row_step, rows, columns;
 };
 
-BN_DEVICE Site divide(Index item, Divisor divisor) {
+struct Division {
+  Index quotient, rest;
+};
+
+BN_DEVICE Division divide(Index item, Divisor divisor) {
   const Index quotient = Index(__umul64hi(uint64_t(item), divisor.reciprocal));
   const Index rest = item - quotient * divisor.value;
   const bool fell_short = rest >= divisor.value;
-  return {quotient + fell_short, fell_short ? rest - divisor.value : rest, 0};
+  return {quotient + fell_short, fell_short ? rest - divisor.value : rest};
 }
 
 template <int kLanes>
@@ -47,20 +51,19 @@ class ColumnWalk {
       : problem_(problem),
         plan_(plan),
         width_(strip.size * plan.channel_columns),
-        column_(int(threadIdx.x) % plan.pack_threads * kLanes),
+        column_(this_thread() % plan.pack_threads * kLanes),
         first_column_(strip.first * plan.channel_columns + column_),
-        end_row_(problem.group_end(strip.group) * problem.length / plan.channel_columns) {
-    const int own_row = int(threadIdx.x) / plan.pack_threads;
+        end_row_(problem.group_end(strip.group) * (problem.length ? plan.sample_items.value : 0)) {
+    const int own_row = this_thread() / plan.pack_threads;
     const Index group_row = strip.group * problem.group_samples * plan.sample_items.value;
     first_row_ = own_row < plan.step_items ? group_row + own_row * plan.fold : end_row_;
   }
 
   BN_DEVICE Site site(Index step) const {
     const Index row = first_row_ + step * (plan_.step_items * plan_.fold);
-    Site site = divide(row, plan_.sample_items);
+    const auto [sample, position] = divide(row, plan_.sample_items);
     const int rows = int(larger<Index>(smaller<Index>(end_row_ - row, plan_.fold), 0));
-    site.lanes = lanes_below<kLanes>(rows * width_ - column_);
-    return site;
+    return {sample, position, lanes_below<kLanes>(rows * width_ - column_)};
   }
 
   BN_DEVICE Place place(Operand operand, Site site) const {
@@ -107,22 +110,22 @@ class PlaneWalk {
         plan_(plan),
         end_sample_(problem.group_end(strip.group)),
         first_item_(strip.group * problem.group_samples * plan.sample_items.value +
-                    int(threadIdx.x) % plan.pack_threads) {
-    const int own_channel = int(threadIdx.x) / plan.pack_threads;
+                    this_thread() % plan.pack_threads) {
+    const int own_channel = this_thread() / plan.pack_threads;
     if (own_channel >= strip.size) end_sample_ = 0;
     strip_channel_ = smaller(own_channel, strip.size - 1);
     channel_ = strip.first + strip_channel_;
   }
 
   BN_DEVICE Site site(Index step) const {
-    Site site = divide(first_item_ + step * plan_.step_items, plan_.sample_items);
-    site.position *= kLanes;
+    const auto [sample, pack] = divide(first_item_ + step * plan_.step_items, plan_.sample_items);
+    Site site{sample, pack * kLanes, 0};
     if (plan_.skewed) {
       const Place run = place(kInput, {site.sample, 0, 0});
       site.position -= reinterpret_cast<uintptr_t>(run.address<S>()) % kPackBytes / sizeof(S);
     }
-    const unsigned in_run =
-        lanes_below<kLanes>(problem_.length - site.position) & ~lanes_below<kLanes>(-site.position);
+    const unsigned in_run = lanes_below<kLanes>(problem_.length - site.position) &
+                            ~0u << (site.position < 0 ? -int(site.position) : 0);
     site.lanes = site.sample < end_sample_ ? in_run : 0;
     return site;
   }

@@ -1,0 +1,60 @@
+"""What users stored goes on opening. The files in stored/ are never made again."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import bn_ext
+
+from .backends import on_kernels
+from .parity import assert_identical, randomized
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(__file__).parent.glob("stored/*.pt")), ids=lambda f: f.name
+)
+def test_pickles_of_earlier_releases(file):
+    for entry in torch.load(file, weights_only=False):
+        layer = entry["layer"]
+        with on_kernels():
+            torch.testing.assert_close(layer(entry["input"]), entry["output"])
+        if "Lazy" not in entry["class"]:
+            assert type(layer).__name__ == entry["class"]
+        torch.testing.assert_close(layer.state_dict(), entry["state_after"])
+        if isinstance(layer, nn.Sequential):
+            assert type(bn_ext.revert(layer)[1]) is nn.LeakyReLU
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))]
+)
+def test_a_copy_keeps_its_options(path, duplicate):
+    layer = bn_ext.BatchNorm1d(4, activation="gelu", ghost_batch_size=5, device=path.device)
+    twin, input = duplicate(randomized(layer)), path.randn(20, 4)
+    with on_kernels(2):
+        assert_identical(twin(input), layer(input))
+    assert repr(twin) == repr(layer) and layer.num_batches_tracked == 4
+
+
+@pytest.mark.parametrize("packages", [(nn, bn_ext), (bn_ext, nn)])
+@pytest.mark.parametrize("name", ["BatchNorm1d", "SyncBatchNorm"])
+def test_checkpoints_load_both_ways(packages, name):
+    source, target = (getattr(package, name)(4) for package in packages)
+    randomized(source).num_batches_tracked += 7
+    file = io.BytesIO()
+    torch.save(source.state_dict(), file)
+    target.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert_identical(target.state_dict(), source.state_dict())
+
+
+def test_an_old_checkpoint_without_the_counter():
+    old = dict(randomized(nn.BatchNorm1d(4)).state_dict())
+    del old["num_batches_tracked"]
+    layer = bn_ext.BatchNorm1d(4)
+    layer.load_state_dict(old)
+    assert_identical(dict(layer.state_dict()), old | {"num_batches_tracked": torch.tensor(0)})
