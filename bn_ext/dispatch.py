@@ -56,9 +56,14 @@ def obstacle(input: Tensor) -> str | None:
     return None if input.is_cpu else _device_obstacle(input.device)
 
 
+def _is_exporting() -> bool:
+    # In torch 2.11 the public function also says yes under torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
 def compiled_obstacle(input: Tensor, *others: Tensor | None) -> str | None:
     """The same for a call that torch.compile is tracing, where nothing can be refused later."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return "torch.export is recording"
     if any(each is not None and type(each) not in _PLAIN_TYPES for each in (input, *others)):
         return "an argument is not a plain tensor"
@@ -106,8 +111,8 @@ def _warn_once(cause: str, remedy: str) -> str:
 def must_emit_stock_operator() -> bool:
     """Whether a graph is being recorded for tools that look for PyTorch's own batch norm."""
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_exporting() or _are_functorch_transforms_active()
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+        return _is_exporting() or _are_functorch_transforms_active()
+    return _is_exporting() or torch.jit.is_tracing()
 
 
 def can_read_values() -> bool:

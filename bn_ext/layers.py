@@ -190,7 +190,7 @@ class _LazyBatchNorm(nn.modules.lazy.LazyModuleMixin, FusedBatchNorm):
             ("running_var", nn.UninitializedBuffer),
         ):
             if (empty := getattr(self, name)) is not None:
-                setattr(self, name, kind(device=empty.device, dtype=empty.dtype))
+                setattr(self, name, kind(device=empty.device, dtype=empty.dtype))  # type: ignore[call-arg]
 
     def reset_parameters(self) -> None:
         if not self.has_uninitialized_params():  # type: ignore[misc]
@@ -202,7 +202,7 @@ class _LazyBatchNorm(nn.modules.lazy.LazyModuleMixin, FusedBatchNorm):
         if not self.has_uninitialized_params():  # type: ignore[misc]
             return
         for tensor in (self.weight, self.bias, self.running_mean, self.running_var):
-            if nn.parameter.is_lazy(tensor):
+            if tensor is not None and nn.parameter.is_lazy(tensor):
                 tensor.materialize((self.num_features,))
         self.reset_parameters()
 

@@ -17,7 +17,7 @@ from .reference_sync import merge_ranks, through_statistics
 
 class _Batch(NamedTuple):
     centered: Tensor  # the input less its mean, which is center + remainder
-    count: Tensor
+    size: Tensor
     center: Tensor
     remainder: Tensor
     variance: Tensor
@@ -132,9 +132,9 @@ def _normalize_ghost_batches(
             if group is not None:
                 batch = _join_ranks(batch, piece, own_valid, weight, call, recorded, group)
         centered, variance = batch.centered, batch.variance
-        counted = torch.ones_like(batch.count, dtype=torch.bool)
+        counted = torch.ones_like(batch.size, dtype=torch.bool)
         if call.allow_single_element and mean is not None and var is not None:
-            counted = batch.count != 1
+            counted = batch.size != 1
             centered = torch.where(counted, centered, piece - mean)
             variance = torch.where(counted, variance, var)
         y, indirect = _affine(centered, variance, weight, bias, call.eps), batch.indirect
@@ -197,7 +197,7 @@ def _join_ranks(
 ) -> _Batch:
     if recorded is None:
         with torch.no_grad():
-            table = merge_ranks(own.count, own.center.double() + own.remainder, own.variance, group)
+            table = merge_ranks(own.size, own.center.double() + own.remainder, own.variance, group)
     else:
         # The kernels record the running statistics that stood in for one value with a count of 0.
         table = torch.cat([recorded[0, :1].clamp(min=1), recorded[0, 1:]])
@@ -219,11 +219,11 @@ def _advance(
         factor = 1 / counter.to(mean.dtype)
     else:
         factor = torch.full_like(mean, 0.0 if momentum is None else momentum)
-    unbiased = batch.variance.detach() * (batch.count / (batch.count - 1))
+    unbiased = batch.variance.detach() * (batch.size / (batch.size - 1))
     new_mean = torch.lerp(mean, batch.center + batch.remainder.detach(), factor)
     new_var = torch.lerp(var, unbiased, factor)
     largest = torch.maximum(new_mean.abs(), new_var).to(buffer.dtype)
-    usable = (batch.count > 1) & largest.isfinite()
+    usable = (batch.size > 1) & largest.isfinite()
     return torch.where(usable, new_mean, mean), torch.where(usable, new_var, var)
 
 

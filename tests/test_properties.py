@@ -59,7 +59,7 @@ def random_calls(seed, count, most_elements, with_extras):
                 shape = (shape[0], *shape[2:], shape[1])
             if call.get("ghost_batch_size") and len(shape) == 2:
                 call["allow_single_element"] = True
-        print(shape, call)
+        print(shape, {name: getattr(value, "shape", value) for name, value in call.items()})
         yield shape, call
 
 
