@@ -91,10 +91,10 @@ def check_step(
     def placed(tensor, name=other_layout or layout):
         return LAYOUTS[name](tensor.to(backend.device)).detach()
 
-    operands = [padded(values)] + [padded(torch.randn_like(values))] * residual
+    operands = [padded(values)] + [padded(torch.randn(values.shape).to(dtype))] * residual
     exact = [each.double().detach().requires_grad_() for each in operands]
     exact_output = expected(exact[0], valid, *exact[1:])
-    gradient = torch.randn_like(values)
+    gradient = torch.randn(values.shape).to(dtype)
     if layer.activation in ("relu", "leaky_relu"):
         # Which side of the kink a value falls on is a matter of rounding.
         gradient = gradient.masked_fill(expected.near_kink, 0)

@@ -72,6 +72,14 @@ def test_a_constant_channel_gives_exactly_the_bias(backend, shape, value, layout
     assert (layer.running_mean == input.flatten()[0]).all() and not layer.running_var.any()
 
 
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("shape", [(2, 5), (1, 5, 2)])
+def test_the_gradient_of_a_pair_of_values(backend, shape, activation):
+    # Far apart, they leave a gradient of a millionth of the incoming one.
+    pairs = torch.randn(2, 5) + torch.tensor([[-3.0], [3.0]])
+    check_step(backend, pairs if len(shape) == 2 else pairs.T[None], activation=activation)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_round_once_to_nearest_even(backend, dtype):
     every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).to(backend.device)

@@ -168,9 +168,7 @@ def test_backward_saves_nothing_of_the_input_size_but_its_operands(path, activat
     layer = randomized(bn_ext.BatchNorm1d(8, activation=activation, device=path.device))
     input, residual = (path.randn(500, 8, requires_grad=True) for _ in range(2))
     output = layer(input, residual=residual)
-    saved = [
-        each for each in output.grad_fn.saved_tensors if each is not None
-    ]
+    saved = [each for each in output.grad_fn.saved_tensors if each is not None]
     large = [each.data_ptr() for each in saved if each.numel() > 8]
     assert large == [input.data_ptr(), residual.data_ptr()][: 2 if activation else 1]
 

@@ -14,7 +14,6 @@ SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 129, 2
 def random_shape(chance, most_elements):
     while True:
         shape = torch.Size(chance.choices(SIZES, k=chance.choice([2, 3, 3])))
-        # With two values a channel the input's gradient is nothing but cancellation.
         if shape.numel() <= most_elements and shape.numel() >= 4 * shape[1]:
             return shape
 

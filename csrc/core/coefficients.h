@@ -7,9 +7,9 @@ namespace bn {
 
 // With deviation = input - center:
 //   normalized = deviation * scale + shift
-//   grad_input = (gradient + deviation * slope + offset) * scale
+//   grad_input = (gradient + deviation * slope + offset) * gain
 // The center is the mean rounded to the compute type. Shift and offset carry what rounding lost.
-enum Coefficient { kCenter, kScale, kShift, kSlope, kOffset, kCoefficientCount };
+enum Coefficient { kCenter, kScale, kShift, kSlope, kOffset, kGain, kCoefficientCount };
 
 template <class T, int K>
 struct Coefficients {
@@ -78,7 +78,7 @@ BN_INLINE void finalize_forward(const Problem& problem, Strip strip, bool stores
   normalizing_coefficients(problem, strip, totals, coefficients);
 }
 
-// Adds slope and offset to what `recall_forward` gave.
+// Adds slope, offset and gain to what `recall_forward` gave.
 template <class T, int K>
 BN_INLINE void finalize_backward(const Problem& problem, Strip strip, bool stores,
                                  const Totals<K>& statistics, Totals<K>& sums,
@@ -95,10 +95,14 @@ BN_INLINE void finalize_backward(const Problem& problem, Strip strip, bool store
     const Total batch = statistics.get(i);
     const double spread = batch.second + eps;
     const double share = -1 / (larger(batch.count, 1.0) * spread);
-    const double slope = covariance_sum<T>(batch, sums.get(i)) * share;
+    // Of two values, the slope cancels all of the gradient but a fraction that rounding would
+    // drown.
+    const bool pair = batch.count == 2;
+    const double slope = pair ? 0.0 : covariance_sum<T>(batch, sums.get(i)) * share;
     const double offset = sums.first[i] * (spread * share) - slope * (batch.first - T(batch.first));
     coefficients[kSlope][i] = T(batch.count > 0 ? slope : 0.0);
     coefficients[kOffset][i] = T(batch.count > 0 ? offset : 0.0);
+    coefficients[kGain][i] = T(coefficients[kScale][i] * (pair ? -2 * eps * share : 1.0));
   }
 }
 

@@ -33,7 +33,7 @@ BN_INLINE auto with_activation(Activation activation, Body body) {
 
 template <class V>
 struct ElementCoefficients {
-  V center, scale, shift, slope, offset;
+  V center, scale, shift, slope, offset, gain;
 };
 
 template <class Math, class V>
@@ -47,7 +47,7 @@ struct Element {
   static BN_INLINE V grad_input(V gradient, V deviation, const ElementCoefficients<V>& k) {
     // With fixed statistics the input has no say, even where it is infinite.
     const V correction = k.slope == T(0) ? k.offset : Math::mul_add(deviation, k.slope, k.offset);
-    return (gradient + correction) * k.scale;
+    return (gradient + correction) * k.gain;
   }
 
   static BN_INLINE V sigmoid(V z) { return Math::reciprocal(T(1) + Math::exp(-z)); }

@@ -6,15 +6,15 @@ namespace {
 
 template <class T>
 BN_INLINE ElementCoefficients<Vector<T>> of_columns(const TileCoefficients<T>& k, Index column) {
-  return {load<T>(k[kCenter] + column), load<T>(k[kScale] + column), load<T>(k[kShift] + column),
-          load<T>(k[kSlope] + column), load<T>(k[kOffset] + column)};
+  return {load<T>(k[kCenter] + column), load<T>(k[kScale] + column),  load<T>(k[kShift] + column),
+          load<T>(k[kSlope] + column),  load<T>(k[kOffset] + column), load<T>(k[kGain] + column)};
 }
 
 template <class T>
 BN_INLINE ElementCoefficients<Vector<T>> of_channel(const TileCoefficients<T>& k, int channel) {
   return {broadcast(k[kCenter][channel]), broadcast(k[kScale][channel]),
-          broadcast(k[kShift][channel]), broadcast(k[kSlope][channel]),
-          broadcast(k[kOffset][channel])};
+          broadcast(k[kShift][channel]),  broadcast(k[kSlope][channel]),
+          broadcast(k[kOffset][channel]), broadcast(k[kGain][channel])};
 }
 
 // Calls body(first, count) for whole blocks of kBlock, then for what is left, one at a time.

@@ -106,7 +106,8 @@ class Block {
     for (int slot = 0; slot < P::kSlots; ++slot) {
       const T* row = table + pass_.walk().channel(slot) * kCoefficientCount;
       const auto get = [&](int k) { return k < kCount ? row[k] : T(0); };
-      factors[slot] = {get(kCenter), get(kScale), get(kShift), get(kSlope), get(kOffset)};
+      factors[slot] = {get(kCenter), get(kScale),  get(kShift),
+                       get(kSlope),  get(kOffset), get(kGain)};
     }
     __syncthreads();
   }

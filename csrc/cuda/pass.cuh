@@ -44,7 +44,7 @@ class Pass {
   using Walk = Layout;
   static constexpr bool kBackward = kIsBackward;
   static constexpr int kLanes = Walk::kLanes, kSlots = Walk::kSlots;
-  static constexpr int kThreads = thread_limit(kSlots == 8, kBackward, kExtras);
+  static constexpr int kThreads = thread_limit(kSlots == 1, kBackward, kExtras);
   // Steps whose loads are in flight together: as many as the registers hold.
   static constexpr int kBatch = kBackward ? (kExtras ? kMaxThreads / kThreads : 2)
                                 : kExtras ? 2

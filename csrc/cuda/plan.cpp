@@ -42,9 +42,9 @@ class Planner {
   // Two small blocks share a multiprocessor, so that one reads while the other writes. Blocks that
   // meet at a barrier gain nothing from that, and large ones have fewer partial sums to merge.
   Plan choose() {
-    const int most_threads = std::min(
-        thread_limit(size_ == 2 && !plan_.planes, problem_.backward, problem_.has_extras()),
-        limits_.block_threads);
+    const int most_threads =
+        std::min(thread_limit(plan_.planes, problem_.backward, problem_.has_extras()),
+                 limits_.block_threads);
     const int half = limits_.multiprocessor_shared_bytes / 2 - kReservedSharedBytes;
     divide(std::max(most_threads / 2, kWarpThreads), std::min(half, limits_.block_shared_bytes));
     resident_blocks_ = 2 * limits_.multiprocessors;

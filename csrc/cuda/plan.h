@@ -13,10 +13,10 @@ constexpr int kWarpThreads = 32;
 // Leaves each thread 128 registers.
 constexpr int kMaxThreads = 512;
 
-// Backward with extras holds five coefficients for each of eight half-precision columns, which
-// takes twice the registers. Half the threads then each keep twice the loads in flight.
-BN_INLINE constexpr int thread_limit(bool half_columns, bool backward, bool extras) {
-  return half_columns && backward && extras ? kMaxThreads / 2 : kMaxThreads;
+// Backward with extras holds six coefficients for each column of a pack, which takes more
+// registers. Half the threads then each keep twice the loads in flight.
+BN_INLINE constexpr int thread_limit(bool planes, bool backward, bool extras) {
+  return !planes && backward && extras ? kMaxThreads / 2 : kMaxThreads;
 }
 
 struct Limits {
