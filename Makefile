@@ -11,6 +11,7 @@ export TORCH_CUDA_ARCH_LIST ?= $(or $(CARDS),9.0)
 PY := $(abspath $(VENV))/bin/python
 CONFIGURE := $(VENV)/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(VENV))/bin/ninja --log-level=WARNING -DPython_EXECUTABLE=$(PY)
 BUILD := $(VENV)/bin/cmake --build
+SANITIZED_TESTS := $(patsubst %,tests/test_%.py,parity extras properties errors)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: native simulator test sanitize bench lint format gpu-wheels gpu-check clean
@@ -39,7 +40,7 @@ sanitize: native
 	build/sanitized/races
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PY) -m pytest -q -n auto --maxprocesses 8 --capture=sys \
-	    --simulator build/sanitized --backends sim-tiny tests/test_properties.py tests/test_extras.py
+	    --simulator build/sanitized --backends sim-tiny,sim-t4 $(SANITIZED_TESTS)
 
 bench: native
 	$(PY) -m benchmarks $(ARGS)
