@@ -61,7 +61,7 @@ def _is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def compiled_obstacle(input: Tensor, *others: Tensor | None) -> str | None:
+def compiled_obstacle(training: bool, input: Tensor, *others: Tensor | None) -> str | None:
     """The same for a call that torch.compile is tracing, where nothing can be refused later."""
     if _is_exporting():
         return "torch.export is recording"
@@ -71,6 +71,8 @@ def compiled_obstacle(input: Tensor, *others: Tensor | None) -> str | None:
         return "a torch.func transform or forward-mode differentiation is active"
     if not (input.is_cpu or (input.is_cuda and _HAS_CUDA_KERNELS)):
         return "the device has no kernels"
+    if not training and not torch.is_grad_enabled():
+        return "the compiler fuses inference into its neighbours, which beats a pass of its own"
     return None
 
 

@@ -131,7 +131,7 @@ def _run_compiled(
         return _run_eagerly(input, weight, bias, residual, call, group)
     checks.check_extras(input, residual, call)
     tensors = (weight, bias, residual, call.running_mean, call.running_var, call.mask, call.lengths)
-    if dispatch.compiled_obstacle(input, *tensors) or not checks.is_ordinary(
+    if dispatch.compiled_obstacle(call.training, input, *tensors) or not checks.is_ordinary(
         input, weight, bias, call, synchronized=False
     ):
         return _run_reference(input, weight, bias, residual, call, None)

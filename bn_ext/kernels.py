@@ -9,7 +9,7 @@ from torch import Tensor, empty_like, float64
 from . import native
 from .call import Call, ghost_batch_count
 from .dispatch import is_recomputing
-from .layout import flatten, flatten_mask, output_format
+from .layout import is_standard, output_format, walkable, with_walkable_mask
 
 # Of the input, the weight, the bias and the residual.
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -39,7 +39,7 @@ class Engine(Protocol):
 
 
 def new_output(input: Tensor, call: Call) -> Tensor:
-    if input.is_contiguous():
+    if input.is_contiguous() or is_standard(input, call.channel_dim):
         return empty_like(input)
     return empty_like(input, memory_format=output_format(input, call.channel_dim))
 
@@ -93,8 +93,8 @@ def run_forward(
     rank_statistics: Tensor | None = None,
 ) -> None:
     if input.ndim > 3:
-        call = flatten_mask(call, input)
-        input, residual, output = flatten(call, input, residual, output)
+        input, residual = walkable(input, call.channel_dim), walkable(residual, call.channel_dim)
+        call = with_walkable_mask(call)
     update = call.training and not is_recomputing()
     native.module.forward(
         input, weight, bias, residual, call, output, statistics, rank_statistics, update
@@ -106,12 +106,9 @@ def run_backward(
 ) -> None:
     if grad_output.ndim > 3:
         input, weight, bias, residual, call, statistics = saved
-        call = flatten_mask(call, input)
-        input, residual, grad_output, grad_input, grad_residual = flatten(
-            call, input, residual, grad_output, gradients[0], gradients[3]
-        )
-        saved = input, weight, bias, residual, call, statistics
-        gradients = grad_input, gradients[1], gradients[2], grad_residual
+        input, residual = walkable(input, call.channel_dim), walkable(residual, call.channel_dim)
+        grad_output = walkable(grad_output, call.channel_dim)
+        saved = input, weight, bias, residual, with_walkable_mask(call), statistics
     native.module.backward(*saved, grad_output, *gradients, gradient_sums)
 
 

@@ -91,6 +91,17 @@ def test_half_types_round_once_to_nearest_even(backend, dtype):
     assert_identical(output, (input.float() * weight).to(dtype))
 
 
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7F800001])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounding_never_turns_nan_into_a_number(backend, dtype, bits):
+    weight = torch.full([53], bits, dtype=torch.int32, device=backend.device).view(torch.float32)
+    with on_kernels(1):
+        output = bn_ext.batch_norm(
+            backend.randn(9, 53, dtype=dtype), None, None, weight, training=True
+        )
+    assert output.isnan().all()
+
+
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
 @pytest.mark.parametrize("shape", [(40, 19), (600, 3), (30, 5, 3), (3, 5, 150)])
 def test_a_value_that_is_not_finite_spoils_only_its_own_output(backend, shape, bad):

@@ -120,6 +120,16 @@ def test_ghost_batches_with_a_dynamic_batch_size(path):
     assert_no_recompilation(counter, compiled, layer, eager, path)
 
 
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_inference_is_left_to_the_compiler(path, compiler):
+    ours, stock = twins(block().eval(), path)
+    input = path.randn(20, 6)
+    with torch.no_grad(), bn_ext.explain() as explanation:
+        output = torch.compile(ours, backend=compiler, fullgraph=True)(input)
+    torch.testing.assert_close(output, stock(input))
+    assert explanation.kernel_calls == 0
+
+
 def test_compiled_autograd(path):
     ours, stock = twins(block(), path)
     input = path.randn(20, 6)

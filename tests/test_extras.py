@@ -10,6 +10,7 @@ from torch import nn
 import bn_ext
 
 from .backends import on_kernels
+from .layouts import LAYOUTS
 from .parity import DTYPES, assert_identical, assert_same_state, check_step, randomized, twins
 
 SHAPES = [(70, 37), (400, 3), (30, 5, 3), (4, 6, 150)]
@@ -152,6 +153,14 @@ def test_a_frozen_layer_stays_frozen(backend):
     before = copy.deepcopy(layer.state_dict())
     torch.optim.swa_utils.update_bn([backend.randn(30, 4)], layer.train())
     assert_identical(layer.state_dict(), before)
+
+
+@pytest.mark.parametrize("channel_dim", [1, -1])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_extras_on_volumes(backend, layout, channel_dim):
+    options = {"channel_dim": channel_dim, "residual": True, "activation": "relu"}
+    mask = torch.rand(3, 4, 4, 4) < 0.7
+    check_step(backend, (3, 4, 4, 4, 4), mask=mask, layout=layout, **options)
 
 
 def test_everything_at_once(backend):

@@ -53,7 +53,7 @@ def test_constructor_arguments(backend, options, training):
         check_step(backend, shape, training=training, **options)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "transposed", "sliced"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(4, 6, 5, 7), (3, 20, 2, 3, 4), (5, 1, 4, 4), (6, 3, 1, 1)])
 def test_images_and_volumes(backend, shape, layout):
     _, output = check_step(backend, shape, layout=layout)

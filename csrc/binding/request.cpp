@@ -1,5 +1,7 @@
 #include "binding/request.h"
 
+#include <algorithm>
+
 #include "binding/devices.h"
 #include "core/channels.h"
 
@@ -33,7 +35,9 @@ Request::Request(py::handle input, py::handle weight, py::handle bias, py::handl
   problem.dtype = problem.parameter_dtype = input_.floating_dtype();
   problem.samples = input_.shape[0];
   problem.channels = input_.shape[channel_dim_];
-  problem.length = input_.rank == 3 ? input_.shape[3 - channel_dim_] : 1;
+  first_spatial_dim_ = channel_dim_ == 1 ? 2 : 1;
+  problem.length = 1;
+  for (int i = 0; i < input_.rank - 2; ++i) problem.length *= input_.shape[first_spatial_dim_ + i];
   if (problem.channels == 0) input_.refuse("has no channels");
   problem.operands[kInput] = view_of(input_);
   problem.eps = number(kEpsField);
@@ -65,7 +69,7 @@ Tensor Request::beside_input(py::handle object, const char* name, bool never_neg
 }
 
 View Request::view_of(const Tensor& tensor) const {
-  const Index position_stride = tensor.rank == 3 ? tensor.strides[3 - channel_dim_] : 0;
+  const Index position_stride = tensor.joint_stride(first_spatial_dim_, input_.rank - 2);
   return {tensor.data, tensor.strides[0], tensor.strides[channel_dim_], position_stride};
 }
 
@@ -154,13 +158,15 @@ void Request::set_padding() {
   if (!field(kMaskField).is_none()) {
     const Tensor mask = beside_input(field(kMaskField), "mask");
     mask.require_type(kBool, "is not bool");
-    const Index shape[] = {problem.samples, problem.length};
+    Index shape[Tensor::kMaxRank] = {problem.samples};
+    std::copy_n(input_.shape + first_spatial_dim_, input_.rank - 2, shape + 1);
     mask.require_shape(shape, input_.rank - 1);
-    problem.operands[kMask] = {mask.data, mask.strides[0], 0, mask.rank == 2 ? mask.strides[1] : 0};
+    problem.operands[kMask] = {mask.data, mask.strides[0], 0, mask.joint_stride(1, mask.rank - 1)};
   }
   if (field(kLengthsField).is_none()) return;
   const Tensor lengths = beside_input(field(kLengthsField), "lengths");
   if (problem.has(kMask)) lengths.refuse("is given together with a mask");
+  if (input_.rank > 3) lengths.refuse("is given for more than one spatial dimension");
   lengths.require_type(kInt64, "is not int64");
   lengths.require_shape({problem.samples});
   problem.lengths = {lengths.data, lengths.strides[0]};

@@ -56,7 +56,7 @@ class Request {
 
   const py::handle call_;
   const Tensor input_;
-  int channel_dim_ = 1;
+  int channel_dim_ = 1, first_spatial_dim_ = 2;
   bool has_parameters_ = false;
 };
 

@@ -106,6 +106,15 @@ void Tensor::require_dense(bool row_major) const {
   }
 }
 
+Index Tensor::joint_stride(int first, int count) const {
+  Index stride = count > 0 ? strides[first + count - 1] : 0, walked = 1;
+  for (int dim = first + count - 1; dim >= first && !is_empty(); walked *= shape[dim--]) {
+    if (walked == 1) stride = strides[dim];
+    if (shape[dim] > 1 && strides[dim] != stride * walked) refuse("has scattered positions");
+  }
+  return stride;
+}
+
 Dtype Tensor::floating_dtype() const {
   if (type == DLDataType{kDLFloat, 32, 1}) return Dtype::kFloat32;
   if (type == DLDataType{kDLBfloat, 16, 1}) return Dtype::kBFloat16;

@@ -20,7 +20,7 @@ constexpr DLDataType kBool{kDLBool, 8, 1}, kInt64{kDLInt, 64, 1}, kFloat64{kDLFl
 
 class Tensor {
  public:
-  static constexpr int kMaxRank = 3;
+  static constexpr int kMaxRank = 8;
 
   // Refuses anything but a plain tensor whose values lie in memory as they are. Asking whether it
   // is lazily negated is slow, and is left out where it is `never_negated`.
@@ -34,6 +34,8 @@ class Tensor {
   // No gaps, and no element twice. In `row_major` order, or in any.
   void require_dense(bool row_major) const;
   Dtype floating_dtype() const;
+  // The one stride that walks `count` dimensions from `first` on.
+  Index joint_stride(int first, int count) const;
 
   char* data;  // never null, not even if there are no elements
   DLDevice device;

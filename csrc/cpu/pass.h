@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/element.h"
+#include "cpu/storage.h"
 #include "cpu/tile.h"
 #include "cpu/vector_math.h"
 

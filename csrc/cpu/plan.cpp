@@ -24,6 +24,8 @@ constexpr Index kThreadElements = 56 << 10;
 constexpr Index kMaxTasks = 512;
 // A slab has this many values of each channel, which keeps its totals small beside the input.
 constexpr Index kSlabValues = 192;
+// And this many elements, since its totals have to travel between cores.
+constexpr Index kSlabElements = 96 << 10;
 // One contested row costs as much as merging this many channels.
 constexpr Index kContestedChannels = 16;
 // An input this large may still be in the last-level cache.
@@ -184,6 +186,15 @@ class Tiler {
   const Index capacity_;
 };
 
+// A power of two while they are few, and of equally many tiles where a thread may get just one.
+Index count_slabs(const Problem& problem, Index tiles, Index strips) {
+  const Index by_size = ceil_div(problem.elements(), strips * kSlabElements);
+  Index slabs = std::min(
+      {by_size, problem.group_samples * problem.length / kSlabValues, ceil_div(kMaxTasks, strips)});
+  if (slabs < 16) slabs = slabs > 8 ? 16 : slabs > 4 ? 8 : slabs > 2 ? 4 : 2;
+  return tiles >= 2 * slabs ? slabs : tiles;
+}
+
 bool shares_evenly(Index tasks, int threads) { return round_up(tasks, threads) * 8 <= tasks * 9; }
 
 }  // namespace
@@ -200,12 +211,7 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
   tiler.cut(plan.reduce, strip_channels);
   tiler.cut(plan.apply, strip_channels);
   const auto units = [&] { return problem.groups * ceil_div(problem.channels, strip_channels); };
-  const Index most_slabs =
-      std::min(std::max<Index>(problem.group_samples * problem.length / kSlabValues, 2),
-               ceil_div(kMaxTasks, units()));
-  plan.slabs = std::clamp<Index>(most_slabs, 1, plan.reduce.tiles);
-  // Slabs of equally many tiles, since a thread may get just one.
-  plan.slabs = ceil_div(plan.reduce.tiles, ceil_div(plan.reduce.tiles, plan.slabs));
+  plan.slabs = count_slabs(problem, plan.reduce.tiles, units());
 
   // From here on the thread count has a say. A channel's sums do not depend on its neighbours, so
   // narrower strips give more tasks and the same bits.

@@ -1,7 +1,7 @@
 #include "cpu/staging.h"
 
 #include "core/channels.h"
-#include "cpu/vector.h"
+#include "cpu/storage.h"
 
 namespace bn::cpu::BN_ISA {
 namespace {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cpu/staging.h"
+#include "cpu/storage.h"
 #include "cpu/tile.h"
-#include "cpu/vector.h"
 
 namespace bn::cpu::BN_ISA {
 
