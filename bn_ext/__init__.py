@@ -2,7 +2,7 @@
 
 from .autograd import BatchNormFunction
 from .conversion import convert, revert
-from .dispatch import explain
+from .explanation import explain
 from .functional import batch_norm
 from .layers import (
     BatchNorm1d,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import dispatch, kernels, native, reference
 from .call import Call
+from .explanation import note_fallback
 from .kernels import Engine, Gradients, Saved
 
 
@@ -92,7 +93,7 @@ def _gradients(
             return engine.backward(saved, grad_output, needed, bias_dtype)
         except native.module.Refusal as refusal:
             reason = str(refusal)
-    dispatch.note_fallback(reason)
+    note_fallback(reason)
     return _reference_gradients(
         saved, grad_output, needed, bias_dtype, getattr(engine, "group", None)
     )

@@ -77,9 +77,8 @@ def revert(model: Model) -> Model:
     folds = [each for each in _followers(model) if isinstance(each[3], FoldedActivation)]
     folded = {norm for _, norm, _, _ in folds}
     for name, layer in norms.items():
-        harmless = {"weight_init", "negative_slope", *(["activation"] if layer in folded else [])}
-        for option, default in layers.EXTRAS.items():
-            if option not in harmless and (value := getattr(layer, option)) != default:
+        for option, value in layer.options_beyond_stock().items():
+            if option != "activation" or layer not in folded:
                 raise ValueError(f"cannot revert {name}: stock has no {option}={value!r}")
     for sequence, _, index, placeholder in folds:
         sequence[index] = placeholder.original[0].train(placeholder.training)

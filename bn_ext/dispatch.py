@@ -4,11 +4,10 @@
 it, and raises `Refusal` before it writes anything. Either sends the call to `reference`.
 """
 
-import contextlib
-import dataclasses
 import functools
+import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -166,6 +165,12 @@ def layer_tensors(layer: Any) -> tuple[Any, Any, Any, Any, Any]:
     )
 
 
+def is_called_by_stock_sync_converter() -> bool:
+    """Whether that is what called the caller."""
+    converter = nn.SyncBatchNorm.convert_sync_batchnorm.__code__
+    return not torch.compiler.is_dynamo_compiling() and sys._getframe(2).f_code is converter
+
+
 def has_call_hooks(module: nn.Module) -> bool:
     """Whether some hook sees what the module's forward takes or gives."""
     return bool(module._forward_pre_hooks) or has_output_hooks(module)
@@ -173,32 +178,3 @@ def has_call_hooks(module: nn.Module) -> bool:
 
 def has_output_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
-
-
-@dataclasses.dataclass(eq=False)
-class Explanation:
-    """How many native calls ran, and why each other call went through PyTorch's operators."""
-
-    kernel_calls: int = 0
-    fallbacks: list[str] = dataclasses.field(default_factory=list)
-
-
-_explanations: list[Explanation] = []
-
-
-def note_fallback(reason: str) -> None:
-    for explanation in _explanations:
-        explanation.fallbacks.append(reason)
-
-
-@contextlib.contextmanager
-def explain() -> Iterator[Explanation]:
-    """Records the path of every forward and backward that runs inside the block, on any thread."""
-    explanation = Explanation()
-    before = native.module.kernel_calls()
-    _explanations.append(explanation)
-    try:
-        yield explanation
-    finally:
-        _explanations.remove(explanation)
-        explanation.kernel_calls = native.module.kernel_calls() - before

@@ -11,6 +11,7 @@ from . import checks, dispatch, kernels, native, operators, reference
 from .autograd import differentiate
 from .call import Call
 from .dispatch import obstacle
+from .explanation import note_fallback
 from .sync import SyncEngine
 
 
@@ -115,7 +116,7 @@ def run(
         ) as refusal:
             reason = str(refusal)
     output = _run_reference(input, weight, bias, residual, call, group)
-    dispatch.note_fallback(reason)
+    note_fallback(reason)
     return output
 
 

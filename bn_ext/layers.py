@@ -1,5 +1,6 @@
 """The layers. Pickles name this module, so its classes stay here."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +9,12 @@ from torch.jit import is_scripting
 
 from . import checks, collectives, reference
 from .call import Call
-from .dispatch import StockBatchNorm, has_call_hooks, layer_tensors
+from .dispatch import (
+    StockBatchNorm,
+    has_call_hooks,
+    is_called_by_stock_sync_converter,
+    layer_tensors,
+)
 from .functional import as_lengths, run
 
 EXTRAS: dict[str, Any] = {
@@ -76,6 +82,22 @@ class FusedBatchNorm(StockBatchNorm):
             (nn.init.uniform_ if self.weight_init == "uniform" else nn.init.ones_)(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def options_beyond_stock(self) -> dict[str, Any]:
+        """The extras in use that change what the layer computes."""
+        options = {
+            name: getattr(self, name) for name in EXTRAS.keys() - {"weight_init", "negative_slope"}
+        }
+        return {name: value for name, value in sorted(options.items()) if value != EXTRAS[name]}
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        # Trainers call stock's converter unasked, and this is its only call into the old layer.
+        if is_called_by_stock_sync_converter() and (lost := self.options_beyond_stock()):
+            raise ValueError(
+                f"nn.SyncBatchNorm.convert_sync_batchnorm would drop {lost}: "
+                "use bn_ext.convert(model, sync=True) in its place"
+            )
+        return StockBatchNorm.named_children(self)
 
     def extra_repr(self) -> str:
         stock = StockBatchNorm.extra_repr(self)

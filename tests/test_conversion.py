@@ -126,6 +126,16 @@ def test_sync_keeps_the_state_and_the_extras():
     assert_identical(synchronized.state_dict(), model.state_dict())
 
 
+def test_stocks_sync_converter_may_not_drop_an_extra():
+    model = bn_ext.convert(randomized(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU())))
+    synchronized = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
+    assert type(synchronized[0]) is nn.SyncBatchNorm
+    assert_identical(synchronized.state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match=r"would drop .*relu.*sync=True"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(bn_ext.convert(model, fuse_activation=True))
+    assert model[0].activation == "relu"
+
+
 def test_what_cannot_be_synchronized():
     with pytest.raises(ValueError, match="ghost"):
         bn_ext.convert(bn_ext.BatchNorm1d(3, ghost_batch_size=4), sync=True)

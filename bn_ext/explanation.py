@@ -1,0 +1,36 @@
+"""Tells a user which path the calls took."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from . import native
+
+
+@dataclasses.dataclass(eq=False)
+class Explanation:
+    """How many native calls ran, and why each other call went through PyTorch's operators."""
+
+    kernel_calls: int = 0
+    fallbacks: list[str] = dataclasses.field(default_factory=list)
+
+
+_explanations: list[Explanation] = []
+
+
+def note_fallback(reason: str) -> None:
+    for explanation in _explanations:
+        explanation.fallbacks.append(reason)
+
+
+@contextlib.contextmanager
+def explain() -> Iterator[Explanation]:
+    """Records the path of every forward and backward that runs inside the block, on any thread."""
+    explanation = Explanation()
+    before = native.module.kernel_calls()
+    _explanations.append(explanation)
+    try:
+        yield explanation
+    finally:
+        _explanations.remove(explanation)
+        explanation.kernel_calls = native.module.kernel_calls() - before
