@@ -32,6 +32,7 @@ def main() -> None:
     add("--seconds", type=float, default=0.25, help="for each contender in each comparison")
     add("--seed", type=int, default=0)
     add("--count", type=int, default=100, help="the number of shapes in a sweep")
+    add("--elements", type=float, nargs=2, default=(100, 3e7), help="the range of their sizes")
     add("--json", type=Path, help="a file for the results, with each contender's time and faults")
     arguments = parser.parse_args()
     if torch.device(arguments.device).type == "cuda" and not torch.cuda.is_available():
@@ -47,6 +48,7 @@ def main() -> None:
         compile=arguments.compile,
         seed=arguments.seed,
         count=arguments.count,
+        elements=tuple(arguments.elements),
     )
     run = report.describe(settings)
     rows = list(_SUITES[arguments.suite].run(settings))

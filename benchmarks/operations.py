@@ -1,10 +1,12 @@
 """The three operations that are timed, their memory limit, and the check that comes first."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import bn_ext
@@ -13,6 +15,8 @@ from .settings import Settings
 from .timing import Work
 
 OPERATIONS = ("forward", "step", "evaluation")
+# The float64 check takes a large input a few channels at a time, or it would not fit in memory.
+_CHECKED_ELEMENTS = 50_000_000
 
 
 def stock_and_ours(shape: Sequence[int], settings: Settings) -> tuple[nn.Module, nn.Module]:
@@ -65,11 +69,20 @@ def check(ours: Callable[[], Any], exact: Callable[[], Any], dtype: torch.dtype)
 
 
 def check_layer(ours: nn.Module, stock: nn.Module, input: Tensor, gradient: Tensor) -> None:
-    def results(layer: nn.Module, x: Tensor) -> list[Tensor]:
-        output = layer.train()(x.requires_grad_())
-        return [output.detach(), *torch.autograd.grad(output, x, gradient.to(x.dtype))]
+    pieces = 1 + input.numel() // _CHECKED_ELEMENTS
 
-    exact = copy.deepcopy(stock).double()
-    check(
-        lambda: results(ours, input), lambda: results(exact, input.detach().double()), input.dtype
-    )
+    def split(*tensors: Tensor, dim: int = 1) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(each.detach().chunk(pieces, dim) for each in tensors), strict=True)
+
+    def found() -> Iterator[Tensor]:
+        output = ours.train()(input.requires_grad_())
+        return chain(*split(output, *torch.autograd.grad(output, input, gradient)))
+
+    def exact() -> Iterator[Tensor]:
+        for piece in zip(split(input, gradient), split(*stock.parameters(), dim=0), strict=True):
+            x, grad_output, weight, bias = (each.double() for each in chain(*piece))
+            output = F.batch_norm(x.requires_grad_(), None, None, weight, bias, training=True)
+            yield output.detach()
+            yield from torch.autograd.grad(output, x, grad_output)
+
+    check(found, exact, input.dtype)

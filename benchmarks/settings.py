@@ -54,6 +54,7 @@ class Settings:
     compile: bool
     seed: int
     count: int
+    elements: tuple[float, float]
 
     @property
     def parameter_options(self) -> dict[str, Any]:

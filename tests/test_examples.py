@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch import nn
 
+import bn_ext
+
 from .backends import on_kernels
 from .parity import assert_identical
 
@@ -77,5 +79,7 @@ def snippets(page):
     ids=lambda page: page.name,
 )
 def test_snippets_in_the_docs(page):
-    with on_kernels():
+    with bn_ext.explain() as explanation:
         exec("\n".join(snippets(page)), {})
+    # One snippet shows a fallback, and the meta device is its way to get one.
+    assert explanation.kernel_calls and all("meta" in each for each in explanation.fallbacks)
