@@ -20,14 +20,14 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for axes, operation in zip(panels, OPERATIONS, strict=True):
         gains = [row[f"{operation} x"] for row in rows]
         limits = [row[f"{operation} x"] * row[f"{operation} / limit"] for row in rows]
-        bars = axes.barh(
-            labels, [gain - 1 for gain in gains], left=1, color="#7fb2e5", label="bn_ext"
-        )
-        axes.bar_label(bars, [f"{gain:.1f}x" for gain in gains], padding=2, fontsize=8)
+        axes.barh(labels, [gain - 1 for gain in gains], left=1, color="#7fb2e5", label="bn_ext")
+        figures = axes.secondary_yaxis("right")
+        figures.set_ticks(range(len(rows)), [f"{gain:.1f}x" for gain in gains])
+        figures.tick_params(length=0)
         axes.plot(limits, labels, "|", color="#c0392b", markersize=11, label="memory limit")
         axes.set(title=_TITLES[operation], xscale="log", xlabel="times as fast as nn.BatchNorm1d")
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.margins(x=0.15, y=0.02)
+        axes.margins(x=0.05, y=0.02)
     panels[0].invert_yaxis()
     panels[-1].legend(loc="upper right", fontsize=8)
     figure.suptitle(
