@@ -27,6 +27,14 @@ def test_layouts(backend, layout, dtypes):
         check_step(backend, shape, dtypes, layout=layout)
 
 
+@pytest.mark.parametrize("dtypes", ["float32", "bfloat16-mixed", "float64"])
+@pytest.mark.parametrize("layout", ["transposed", "sliced", "stepped"])
+def test_short_sides(backend, layout, dtypes):
+    for side in (2, 3, 4, 5, 9, 15):
+        for shape in [(150, side), (9, 37, side), (3, side, 37), (40, 3, side)]:
+            check_step(backend, shape, dtypes, layout=layout)
+
+
 @pytest.mark.parametrize("other", LAYOUTS)
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 def test_gradient_in_another_layout(backend, layout, other):

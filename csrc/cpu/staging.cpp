@@ -103,6 +103,52 @@ BN_INLINE void copy_line(const char* __restrict__ from, char* __restrict__ to, A
   copy(axis.from, 1);
 }
 
+template <class E>
+void copy_lines(const char* from, char* to, Axis lines, Axis line) {
+  constexpr Index kSize = sizeof(E);
+  for (Index i = 0; i < lines.size; ++i) {
+    copy_line<E>(from + i * lines.from * kSize, to + i * lines.to * kSize, line);
+  }
+}
+
+// Copies runs of at most 2 * kBytes adjacent bytes, each as two pieces that may overlap.
+template <class E, int kBytes>
+void copy_short_runs(const char* from, char* to, Axis runs, Axis run) {
+  constexpr Index kSize = sizeof(E);
+  const Index last = run.size * kSize - kBytes;
+  if constexpr (kBytes > kSize) {
+    if (last < 0) return copy_short_runs<E, kBytes / 2>(from, to, runs, run);
+  }
+  for (Index i = 0; i < runs.size; ++i) {
+    const char* source = from + i * runs.from * kSize;
+    char* target = to + i * runs.to * kSize;
+    memcpy(target, source, kBytes);
+    memcpy(target + last, source + last, kBytes);
+  }
+}
+
+// Copies `lines.size` lines of `kShort` elements. Constant strides on the side where the lines are
+// packed turn it into shuffles of whole vectors.
+template <class E, int kShort>
+void copy_short_lines(const char* __restrict__ from, char* __restrict__ to, Axis lines, Axis line) {
+  const auto copy = [&](Axis within, Axis between) BN_LAMBDA_INLINE {
+    for (Index i = 0; i < lines.size; ++i) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kShort; ++k) {
+        write_element(to, i * between.to + k * within.to,
+                      read_element<E>(from, i * between.from + k * within.from));
+      }
+    }
+  };
+  if (line.to == 1 && lines.to == kShort && lines.from == 1) {
+    copy({kShort, line.from, 1}, {0, 1, kShort});
+  } else if (line.from == 1 && lines.from == kShort && lines.to == 1) {
+    copy({kShort, 1, line.to}, {0, kShort, 1});
+  } else {
+    copy(line, lines);
+  }
+}
+
 void exchange(Axis& a, Axis& b) {
   const Axis first = a;
   a = b;
@@ -111,29 +157,30 @@ void exchange(Axis& a, Axis& b) {
 
 template <class E>
 void copy_axes(const char* from, char* to, Axis inner, Axis middle, Axis outer) {
-  // Below this many elements a side, a square is mostly empty and a plain loop is faster.
+  // Up to this many elements a side, a square or a vector is mostly empty.
   constexpr Index kShortSide = 4;
   constexpr Index kSize = sizeof(E);
+  const auto for_each_plane = [&](auto copy_plane) BN_LAMBDA_INLINE {
+    for (Index i = 0; i < outer.size; ++i) {
+      copy_plane(from + i * outer.from * kSize, to + i * outer.to * kSize, middle, inner);
+    }
+  };
   if (outer.from == 1 && outer.size > 1 && inner.from > 1) exchange(middle, outer);
-  const bool transposes = kSize > 1 && inner.to == 1 && inner.from > 1 && middle.from == 1 &&
-                          smaller(inner.size, middle.size) > kShortSide;
-  if (!transposes && inner.size <= kShortSide) {
-    if (outer.size > middle.size) exchange(middle, outer);
-    if (middle.size > inner.size) exchange(inner, middle);
+  const bool transposes = inner.to == 1 && inner.from > 1 && middle.from == 1 && middle.size > 1;
+  if (inner.from == 1 && inner.to == 1 && inner.size * kSize <= kLineBytes) {
+    return for_each_plane(copy_short_runs<E, kLineBytes / 2>);
   }
-  for (Index i = 0; i < outer.size; ++i) {
-    const char* source = from + i * outer.from * kSize;
-    char* target = to + i * outer.to * kSize;
-    if constexpr (kSize > 1) {
-      if (transposes) {
-        transpose<E>(source, target, middle, inner);
-        continue;
-      }
-    }
-    for (Index j = 0; j < middle.size; ++j) {
-      copy_line<E>(source + j * middle.from * kSize, target + j * middle.to * kSize, inner);
-    }
+  if (transposes && middle.size < inner.size && middle.size <= kShortSide) exchange(inner, middle);
+  if (inner.size > 1 && inner.size <= kShortSide) {
+    if (middle.size < kShortSide && outer.size > middle.size) exchange(middle, outer);
+    if (inner.size == 2) return for_each_plane(copy_short_lines<E, 2>);
+    if (inner.size == 3) return for_each_plane(copy_short_lines<E, 3>);
+    return for_each_plane(copy_short_lines<E, 4>);
   }
+  if constexpr (kSize > 1) {
+    if (transposes) return for_each_plane(transpose<E>);
+  }
+  for_each_plane(copy_lines<E>);
 }
 
 // Joins `outer` into `inner` if both sides walk them as one.
