@@ -37,7 +37,10 @@ constexpr unsigned bit(int operand) { return 1u << operand; }
 // therefore go as columns.
 Layout choose_layout(const Problem& problem, int lanes) {
   if (problem.length <= 1 || problem.channels_last(kInput)) return Layout::kPositionRows;
-  const Index longest = problem.masked() ? lanes / 2 : 16 * lanes;
+  Index longest = 16 * lanes;
+  // A strip of long runs would hold too few channels to transpose.
+  if (problem.any_channels_last()) longest = 2 * lanes;
+  if (problem.masked()) longest = lanes / 2;
   const bool short_runs =
       problem.length < std::clamp<Index>(problem.group_samples, lanes / 2, longest);
   return short_runs ? Layout::kSampleRows : Layout::kPlanes;
@@ -101,7 +104,9 @@ class Tiler {
       const Index budget = staged ? capacity_ : kPlaneStripBytes / size_of(problem_.dtype);
       return even_piece(problem_.channels, std::clamp<Index>(budget / values, 1, kMaxColumns));
     }
-    const Index columns = staged ? kStagedColumns : kMaxColumns;
+    const bool transposes_within_rows =
+        layout_ == Layout::kSampleRows && problem_.any_channels_last();
+    const Index columns = staged && !transposes_within_rows ? kStagedColumns : kMaxColumns;
     const Index limit = std::max<Index>(columns / channel_columns(), 1);
     return whole_vectors(even_piece(problem_.channels, limit), limit);
   }
