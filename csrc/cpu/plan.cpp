@@ -220,8 +220,7 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
 
   // From here on the thread count has a say. A channel's sums do not depend on its neighbours, so
   // narrower strips give more tasks and the same bits.
-  const Index work = problem.elements() / (problem.reduces() ? 1 : 2);
-  plan.threads = int(std::clamp<Index>(work / kThreadElements, 1, max_threads));
+  plan.threads = int(std::clamp<Index>(problem.elements() / kThreadElements, 1, max_threads));
   if (plan.reduce.fold == 1 && plan.apply.fold == 1) {
     const Index widest = strip_channels;
     Index strips = ceil_div(problem.channels, widest);
