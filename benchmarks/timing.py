@@ -12,7 +12,8 @@ import torch
 Work = Callable[[], object]
 
 _TURN_SECONDS = 0.004
-_FEWEST_TURNS = 5
+# With fewer, one stall of a virtual machine can decide the median for a large input.
+_FEWEST_TURNS = 15
 
 
 @dataclasses.dataclass
