@@ -29,7 +29,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.margins(x=0.05, y=0.02)
     panels[0].invert_yaxis()
-    panels[-1].legend(loc="upper right", fontsize=8)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="lower left", fontsize=8)
     figure.suptitle(
         f"{run['dtype']}, {run['threads']} threads, {run['hardware']}, torch {run['torch']}"
     )
