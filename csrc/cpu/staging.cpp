@@ -166,19 +166,20 @@ void copy_axes(const char* from, char* to, Axis inner, Axis middle, Axis outer) 
     }
   };
   if (outer.from == 1 && outer.size > 1 && inner.from > 1) exchange(middle, outer);
-  const bool transposes = inner.to == 1 && inner.from > 1 && middle.from == 1 && middle.size > 1;
   if (inner.from == 1 && inner.to == 1 && inner.size * kSize <= kLineBytes) {
     return for_each_plane(copy_short_runs<E, kLineBytes / 2>);
   }
-  if (transposes && middle.size < inner.size && middle.size <= kShortSide) exchange(inner, middle);
+  if (inner.to == 1 && inner.from > 1 && middle.from == 1 && middle.size > 1) {
+    if constexpr (kSize > 1) {
+      if (smaller(inner.size, middle.size) > kShortSide) return for_each_plane(transpose<E>);
+    }
+    if (middle.size < inner.size && middle.size <= kShortSide) exchange(inner, middle);
+  }
   if (inner.size > 1 && inner.size <= kShortSide) {
     if (middle.size < kShortSide && outer.size > middle.size) exchange(middle, outer);
     if (inner.size == 2) return for_each_plane(copy_short_lines<E, 2>);
     if (inner.size == 3) return for_each_plane(copy_short_lines<E, 3>);
     return for_each_plane(copy_short_lines<E, 4>);
-  }
-  if constexpr (kSize > 1) {
-    if (transposes) return for_each_plane(transpose<E>);
   }
   for_each_plane(copy_lines<E>);
 }
