@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
-from . import accuracy, extras, interfaces, layer, models, report, sweep, sync
+from . import accuracy, compiled, extras, interfaces, layer, models, report, sweep, sync
+from .networks import NETWORKS
 from .settings import WORKLOADS, Settings, Workload
 
 _SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (layer, extras, interfaces, sweep, models, sync, accuracy)
+    for suite in (layer, extras, interfaces, sweep, models, compiled, sync, accuracy)
 }
 
 
@@ -28,7 +29,8 @@ def main() -> None:
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
     add("--threads", type=int, default=torch.get_num_threads())
     add("--shape", type=Workload.parse, nargs="+", default=WORKLOADS, help=Workload.parse.__doc__)
-    add("--compile", action="store_true", help="also time both sides under torch.compile")
+    add("--model", nargs="+", default=list(NETWORKS), choices=NETWORKS)
+    add("--compile", action="store_true", help="also time the layers under torch.compile")
     add("--seconds", type=float, default=0.25, help="for each contender in each comparison")
     add("--seed", type=int, default=0)
     add("--count", type=int, default=100, help="the number of shapes in a sweep")
@@ -44,6 +46,7 @@ def main() -> None:
         device=arguments.device,
         dtype=getattr(torch, arguments.dtype),
         workloads=arguments.shape,
+        networks=arguments.model,
         seconds=arguments.seconds,
         compile=arguments.compile,
         seed=arguments.seed,

@@ -50,6 +50,7 @@ class Settings:
     device: str
     dtype: torch.dtype
     workloads: list[Workload]
+    networks: list[str]
     seconds: float
     compile: bool
     seed: int
