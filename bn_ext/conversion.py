@@ -25,7 +25,13 @@ _FUSED_FOR_STOCK: dict[type, type] = {
     nn.SyncBatchNorm: layers.SyncBatchNorm,
 }
 _STOCK_FOR_FUSED = {fused: stock for stock, fused in _FUSED_FOR_STOCK.items()}
-_ACTIVATION_NAMES = {nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.SiLU: "silu", nn.GELU: "gelu"}
+_ACTIVATION_NAMES = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.LeakyReLU: "leaky_relu",
+    nn.SiLU: "silu",
+    nn.GELU: "gelu",
+}
 
 
 class FoldedActivation(nn.Identity):

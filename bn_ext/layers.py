@@ -184,7 +184,7 @@ class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
     It takes stock's arguments, and by keyword:
 
     - `weight_init`: "ones", or "uniform" for U(0, 1).
-    - `activation`: "relu", "leaky_relu" (with `negative_slope`), "silu" or "gelu".
+    - `activation`: "relu", "relu6", "leaky_relu" (with `negative_slope`), "silu" or "gelu".
     - `channel_dim`: -1 for (N, L, C) input and output.
     - `ghost_batch_size`: in training, normalize pieces of at most this many samples in turn.
     - `allow_single_element`: normalize a training batch of one value with the running statistics.

@@ -82,6 +82,8 @@ def _activate(y: Tensor, call: Call) -> Tensor:
         return y
     if name == "relu":
         return F.relu(y)
+    if name == "relu6":
+        return F.relu6(y)
     if name == "leaky_relu":
         return F.leaky_relu(y, call.negative_slope)
     return F.silu(y) if name == "silu" else F.gelu(y)

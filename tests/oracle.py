@@ -6,7 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "relu6": F.relu6, "silu": F.silu, "gelu": F.gelu}
 
 
 class Oracle:
@@ -26,7 +26,7 @@ class Oracle:
         if residual is not None:
             z = z + residual.movedim(layer.channel_dim, -1)[valid]
         self.near_kink = torch.zeros_like(rows, dtype=torch.bool).index_put(
-            (valid,), z.abs() < 1e-4
+            (valid,), (z.abs() < 1e-4) | ((z - 6).abs() < 1e-4)
         )
         self.near_kink = self.near_kink.movedim(-1, layer.channel_dim)
         if layer.activation == "leaky_relu":

@@ -95,7 +95,7 @@ def check_step(
     exact = [each.double().detach().requires_grad_() for each in operands]
     exact_output = expected(exact[0], valid, *exact[1:])
     gradient = torch.randn(values.shape).to(dtype)
-    if layer.activation in ("relu", "leaky_relu"):
+    if layer.activation in ("relu", "relu6", "leaky_relu"):
         # Which side of the kink a value falls on is a matter of rounding.
         gradient = gradient.masked_fill(expected.near_kink, 0)
     exact += expected.layer.parameters()

@@ -62,7 +62,7 @@ def test_subclasses_are_left_alone():
 
 
 @pytest.mark.parametrize(
-    "activation", [nn.ReLU(True), nn.LeakyReLU(0.3), nn.SiLU(), nn.GELU()], ids=str
+    "activation", [nn.ReLU(True), nn.ReLU6(), nn.LeakyReLU(0.3), nn.SiLU(), nn.GELU()], ids=str
 )
 def test_fuse_activation(path, activation):
     ours, stock = twins(nn.Sequential(nn.BatchNorm1d(4), activation, nn.Linear(4, 2)), path)

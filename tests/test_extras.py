@@ -14,7 +14,7 @@ from .layouts import LAYOUTS
 from .parity import DTYPES, assert_identical, assert_same_state, check_step, randomized, twins
 
 SHAPES = [(70, 37), (400, 3), (30, 5, 3), (4, 6, 150)]
-ACTIVATIONS = ["relu", "leaky_relu", "silu", "gelu"]
+ACTIVATIONS = ["relu", "relu6", "leaky_relu", "silu", "gelu"]
 
 
 def positions(shape):
@@ -88,7 +88,7 @@ def test_activation_and_residual(backend, activation, dtypes, residual):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_over_their_whole_range(backend, activation, dtype):
-    extremes = torch.tensor([0, 87, 89, 104, 710, 750, 1e10, 1e18, float("nan")])
+    extremes = torch.tensor([0, 6, 87, 89, 104, 710, 750, 1e10, 1e18, float("nan")])
     z = torch.cat([torch.linspace(-30, 30, 999), extremes, -extremes]).to(backend.device, dtype)
     z = z[:, None].requires_grad_()
     zero = z.new_zeros(1)
@@ -97,6 +97,9 @@ def test_activations_over_their_whole_range(backend, activation, dtype):
         (slope,) = torch.autograd.grad(output.sum(), z)
     expected = getattr(nn.functional, activation)(z.double())
     (expected_slope,) = torch.autograd.grad(expected.sum(), z)
+    if activation == "relu6":
+        # At NaN, stock's is 0 in whole vectors and 1 after them. Ours is always ReLU's.
+        expected_slope = expected_slope.masked_fill(z.isnan(), 1)
     close = 1e-6 if dtype == torch.float32 else 1e-14
     torch.testing.assert_close(
         (output, slope),

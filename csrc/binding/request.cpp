@@ -141,6 +141,7 @@ void Request::set_activation() {
   const py::handle name = field(kActivationField);
   if (name.is_none()) return;
   constexpr std::pair<const char*, Activation> kNames[] = {{"relu", Activation::kRelu},
+                                                           {"relu6", Activation::kRelu6},
                                                            {"leaky_relu", Activation::kLeakyRelu},
                                                            {"silu", Activation::kSilu},
                                                            {"gelu", Activation::kGelu}};

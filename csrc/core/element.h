@@ -20,6 +20,8 @@ BN_INLINE auto with_activation(Activation activation, Body body) {
   switch (activation) {
     case Activation::kRelu:
       return body(Known<Activation::kRelu>{});
+    case Activation::kRelu6:
+      return body(Known<Activation::kRelu6>{});
     case Activation::kLeakyRelu:
       return body(Known<Activation::kLeakyRelu>{});
     case Activation::kSilu:
@@ -75,6 +77,8 @@ struct Element {
     switch (activation) {
       case Activation::kRelu:
         return z < T(0) ? V{} : z;
+      case Activation::kRelu6:
+        return z < T(0) ? V{} : z > T(6) ? V{} + T(6) : z;
       case Activation::kLeakyRelu:
         return z > T(0) ? z : z * negative_slope;
       case Activation::kSilu:
@@ -91,6 +95,8 @@ struct Element {
     switch (activation) {
       case Activation::kRelu:
         return z <= T(0) ? V{} : gradient;
+      case Activation::kRelu6:
+        return z <= T(0) ? V{} : z >= T(6) ? V{} : gradient;
       case Activation::kLeakyRelu:
         return z > T(0) ? gradient : gradient * negative_slope;
       case Activation::kSilu: {

@@ -23,7 +23,7 @@ struct Series {
 // Backward writes the input's gradient to kOutput. The mask is bytes, with channel stride 0.
 enum Operand { kInput, kResidual, kGradOutput, kMask, kOutput, kGradResidual, kOperandCount };
 
-enum class Activation { kNone, kRelu, kLeakyRelu, kSilu, kGelu };
+enum class Activation { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu };
 
 // Where the totals come from: the statistics in forward, the gradient sums in backward.
 enum class Source {

@@ -50,7 +50,7 @@ Layout choose_layout(const Problem& problem, int lanes) {
 // spares the second pass an activation, a residual or a transposition.
 bool relays_gradient(const Problem& problem) {
   if (!problem.backward || !problem.reduces() || !problem.has(kOutput)) return false;
-  const bool exact = problem.activation <= Activation::kRelu || size_of(problem.dtype) > 2;
+  const bool exact = problem.activation <= Activation::kRelu6 || size_of(problem.dtype) > 2;
   return exact && (problem.has(kGradResidual) || problem.activation >= Activation::kSilu ||
                    problem.channels_last(kGradOutput) != problem.channels_last(kInput));
 }
