@@ -126,15 +126,13 @@ def _resnet() -> Layers:
 
 
 class _InvertedResidual(nn.Sequential):
-    """A block of MobileNetV2. The kernels have no ReLU6."""
-
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, activation: Callable[[], nn.Module]) -> None:
         wide = 6 * width
         super().__init__(
             *_convolution(width, wide, 1),
-            nn.ReLU6(True),
+            activation(),
             *_convolution(wide, wide, 3, groups=wide),
-            nn.ReLU6(True),
+            activation(),
             *_convolution(wide, width, 1),
         )
 
@@ -142,9 +140,10 @@ class _InvertedResidual(nn.Sequential):
         return input + super().forward(input)
 
 
-def _mobilenet() -> Layers:
-    blocks = (_InvertedResidual(32) for _ in range(3))
-    return [*_convolution(3, 32, 3, 2), nn.ReLU6(True), *blocks, *_classifier(32)]
+def _mobilenet(activation: Callable[[], nn.Module]) -> Layers:
+    """Three blocks. The kernels have V2's ReLU6, but not V3's hardswish."""
+    blocks = (_InvertedResidual(32, activation) for _ in range(3))
+    return [*_convolution(3, 32, 3, 2), activation(), *blocks, *_classifier(32)]
 
 
 # The layers of each model, and the shape of its input.
@@ -159,5 +158,6 @@ NETWORKS: dict[str, tuple[Callable[[], Layers], tuple[int, ...]]] = {
     "TDNN": (_tdnn, (16, 80, 200)),
     "patch encoder": (_patch_encoder, (112, 42, 16)),
     "ResNet": (_resnet, (64, 3, 32, 32)),
-    "MobileNet blocks": (_mobilenet, (16, 3, 56, 56)),
+    "MobileNetV2 blocks": (lambda: _mobilenet(nn.ReLU6), (16, 3, 56, 56)),
+    "MobileNetV3 blocks": (lambda: _mobilenet(nn.Hardswish), (16, 3, 56, 56)),
 }

@@ -1,4 +1,4 @@
-"""Decides which calls the kernels take. All of torch's private names are used here.
+"""Decides which calls the kernels take. Outside `inductor`, torch's private names are only here.
 
 `obstacle` looks at the surroundings of a call. The binding then checks each argument as it reads
 it, and raises `Refusal` before it writes anything. Either sends the call to `reference`.
@@ -60,19 +60,18 @@ def _is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def compiled_obstacle(training: bool, input: Tensor, *others: Tensor | None) -> str | None:
-    """The same for a call that torch.compile is tracing, where nothing can be refused later."""
-    if _is_exporting():
-        return "torch.export is recording"
-    if any(each is not None and type(each) not in _PLAIN_TYPES for each in (input, *others)):
-        return "an argument is not a plain tensor"
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "a torch.func transform or forward-mode differentiation is active"
-    if not (input.is_cpu or (input.is_cuda and _HAS_CUDA_KERNELS)):
-        return "the device has no kernels"
-    if not training and not torch.is_grad_enabled():
-        return "the compiler fuses inference into its neighbours, which beats a pass of its own"
-    return None
+def can_record(*tensors: Tensor | None) -> bool:
+    """Whether Dynamo may put one of our operators in its graph."""
+    if _is_exporting() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    return all(each is None or type(each) in _PLAIN_TYPES for each in tensors)
+
+
+def compiles_to_kernels(input: Tensor, training: bool) -> bool:
+    """Whether that operator then stands for the kernels, and not for `reference`."""
+    has_kernels = input.is_cpu or (input.is_cuda and _HAS_CUDA_KERNELS)
+    # The compiler fuses inference into its neighbours, which beats a pass of its own.
+    return has_kernels and (training or torch.is_grad_enabled())
 
 
 _HAS_CUDA_KERNELS = bool(native.module.cuda_architectures) and torch.version.hip is None
@@ -153,16 +152,18 @@ def lean_apply(function: Any) -> Callable[..., Tensor]:
 def layer_tensors(layer: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Weight, bias and the three buffers, read without the slow `Module.__getattr__`."""
     parameters, buffers = layer._parameters, layer._buffers
+    try:
+        return (
+            parameters["weight"],
+            parameters["bias"],
+            buffers["running_mean"],
+            buffers["running_var"],
+            buffers["num_batches_tracked"],
+        )
     # Pruning, parametrization and FSDP move tensors out of these dictionaries.
-    return (
-        parameters["weight"] if "weight" in parameters else layer.weight,
-        parameters["bias"] if "bias" in parameters else layer.bias,
-        buffers["running_mean"] if "running_mean" in buffers else layer.running_mean,
-        buffers["running_var"] if "running_var" in buffers else layer.running_var,
-        buffers["num_batches_tracked"]
-        if "num_batches_tracked" in buffers
-        else layer.num_batches_tracked,
-    )
+    except KeyError:
+        statistics = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        return layer.weight, layer.bias, *statistics
 
 
 def is_called_by_stock_sync_converter() -> bool:

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from . import checks, dispatch, kernels, native, operators, reference
+from . import kernels, native
 from .autograd import differentiate
 from .call import Call
-from .dispatch import obstacle
+from .checks import check_extras
+from .dispatch import can_record, obstacle, outside_compiled_graphs
 from .explanation import note_fallback
+from .fallback import run_on_operators
+from .operators import evaluate, train
 from .sync import SyncEngine
 
 
@@ -92,7 +95,7 @@ def run(
 ) -> Tensor:
     """Normalizes on the kernels if they can take the call. `group` synchronizes the statistics."""
     if is_dynamo_compiling():
-        return _run_compiled(input, weight, bias, residual, call, group)
+        return _record(input, weight, bias, residual, call, group)
     reason = obstacle(input)
     if reason is None:
         try:
@@ -115,12 +118,12 @@ def run(
             TypeError,
         ) as refusal:
             reason = str(refusal)
-    output = _run_reference(input, weight, bias, residual, call, group)
+    output = run_on_operators(input, weight, bias, residual, call, group, compiling=False)
     note_fallback(reason)
     return output
 
 
-def _run_compiled(
+def _record(
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -128,37 +131,16 @@ def _run_compiled(
     call: Call,
     group: Any,
 ) -> Tensor:
+    """Dynamo checks again on each call whatever it saw here, so most is left to the operator."""
     if group is not None:
         return _run_eagerly(input, weight, bias, residual, call, group)
-    checks.check_extras(input, residual, call)
-    tensors = (weight, bias, residual, call.running_mean, call.running_var, call.mask, call.lengths)
-    if dispatch.compiled_obstacle(call.training, input, *tensors) or not checks.is_ordinary(
-        input, weight, bias, call, synchronized=False
-    ):
-        return _run_reference(input, weight, bias, residual, call, None)
-    return operators.batch_norm(input, weight, bias, residual, call)
+    if not can_record(input, weight, bias, residual, *call[:5]):
+        return run_on_operators(input, weight, bias, residual, call, compiling=True)
+    check_extras(input, residual, call)
+    # Not at the top, since importing Inductor takes seconds.
+    from . import inductor  # noqa: F401
+
+    return (train if call.training else evaluate)(input, weight, bias, residual, *call)
 
 
-_run_eagerly = dispatch.outside_compiled_graphs(run)
-
-
-def _run_reference(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    call: Call,
-    group: Any,
-) -> Tensor:
-    as_stock = dispatch.must_emit_stock_operator()
-    compiling = is_dynamo_compiling()
-    # A trace would record the checks themselves.
-    if compiling or not torch.jit.is_tracing():
-        checks.check_extras(input, residual, call)
-        if not compiling and dispatch.can_read_values():
-            checks.check_length_range(input, call)
-        if not checks.is_ordinary(input, weight, bias, call, synchronized=group is not None):
-            checks.ask_stock(input, weight, bias, call)
-            as_stock = True
-    update = compiling or not dispatch.is_recomputing()
-    return reference.batch_norm(input, weight, bias, residual, call, update, as_stock, group=group)
+_run_eagerly = outside_compiled_graphs(run)

@@ -4,7 +4,9 @@
 autograd kernel, so a compiled graph pays for only one trip through the dispatcher.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +15,16 @@ from torch import Tensor
 from . import kernels
 from .autograd import differentiate
 from .call import Call
+from .checks import is_ordinary
+from .dispatch import compiles_to_kernels
+from .fallback import run_on_operators
 from .kernels import Gradients, Saved
 
 _library = torch.library.Library("bn_ext", "DEF")
-_ops = torch.ops.bn_ext
+# torch.compile's caches on disk know an operator by its name alone. With our source in the name,
+# they cannot serve a graph that another release traced.
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
+_REVISION = f"v{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):08x}"
 
 _OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual"
 _UPDATED = "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked"
@@ -27,13 +35,30 @@ _OPTIONS = (
 )
 
 
-def _define(name: str, schema: str, make_kernel: Callable[[bool], Callable[..., Any]]) -> None:
-    _library.define(
-        name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    )
-    _library.impl(name, make_kernel(True), "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"bn_ext::{name}", make_kernel(False), lib=_library)
+def _define(name: str, schema: str, *tags: torch.Tag) -> Any:
+    _library.define(f"{name}.{_REVISION}{schema}", tags=(torch.Tag.pt2_compliant_tag, *tags))
+    return getattr(getattr(torch.ops.bn_ext, name), _REVISION)
+
+
+def _define_kernel(name: str, schema: str, make: Callable[[bool], Callable[..., Any]]) -> Any:
+    operator = _define(name, schema, torch.Tag.flexible_layout)
+    _library.impl(operator, make(True), "CompositeExplicitAutograd")
+    _library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(operator, make(False), lib=_library)
+    return operator
+
+
+def as_saved(
+    statistics: Any, input: Any, weight: Any, bias: Any, residual: Any, *options: Any
+) -> Saved:
+    """From the last arguments of `backward`."""
+    return input, weight, bias, residual, Call(None, None, None, *options), statistics
+
+
+def as_gradients(results: Sequence[Any], needed: Sequence[bool]) -> Gradients:
+    """From what `backward` returns, which leaves out those that are not needed."""
+    found = iter(results)
+    return tuple(next(found) if need else None for need in needed)  # type: ignore[return-value]
 
 
 def _forward_kernel(run: bool) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -49,8 +74,7 @@ def _forward_kernel(run: bool) -> Callable[..., tuple[Tensor, Tensor]]:
 
 def _backward_kernel(run: bool) -> Callable[..., list[Tensor]]:
     def kernel(grad_output: Tensor, needed: list[bool], bias_dtype: Any, *rest: Any) -> Any:
-        statistics, input, weight, bias, residual, *options = rest
-        saved = input, weight, bias, residual, Call(None, None, None, *options), statistics
+        saved = as_saved(*rest)
         gradients = kernels.new_gradients(saved, needed, bias_dtype)
         if run:
             kernels.run_backward(saved, grad_output, gradients)
@@ -70,8 +94,8 @@ class _OperatorEngine:
         residual: Tensor | None,
         call: Call,
     ) -> tuple[Tensor, Tensor]:
-        operator = _ops.train_forward if call.training else _ops.evaluate_forward
-        return operator.default(input, weight, bias, residual, *call)
+        operator = train_forward if call.training else evaluate_forward
+        return operator(input, weight, bias, residual, *call)
 
     def backward(
         self, saved: Saved, grad_output: Tensor, needed: Sequence[bool], bias_dtype: torch.dtype
@@ -79,31 +103,33 @@ class _OperatorEngine:
         needed = needed[:4]
         *operands, call, statistics = saved
         options = call[Call._fields.index("mask") :]
-        found = iter(
-            _ops.backward.default(grad_output, needed, bias_dtype, statistics, *operands, *options)
-        )
-        return tuple(next(found) if need else None for need in needed)  # type: ignore[return-value]
+        results = backward(grad_output, needed, bias_dtype, statistics, *operands, *options)
+        return as_gradients(results, needed)
 
 
-def _differentiable(input: Tensor, weight: Any, bias: Any, residual: Any, *call: Any) -> Tensor:
-    return differentiate(input, weight, bias, residual, Call(*call), _OperatorEngine())
+def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Tensor:
+    call = Call(*fields)
+    # A compiled graph cannot recover from a refusal, so the arguments are checked now.
+    if compiles_to_kernels(input, call.training) and is_ordinary(
+        input, weight, bias, call, synchronized=False
+    ):
+        return differentiate(input, weight, bias, residual, call, _OperatorEngine())
+    return run_on_operators(input, weight, bias, residual, call, compiling=True)
 
 
-for _name, _buffers in (("train", _UPDATED), ("evaluate", _READ)):
-    _arguments = f"({_OPERANDS}, {_buffers}, {_OPTIONS})"
-    _define(f"{_name}_forward", f"{_arguments} -> (Tensor, Tensor)", _forward_kernel)
-    _library.define(f"{_name}{_arguments} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, _differentiable, "CompositeImplicitAutograd")
-_define(
+def _define_norm(name: str, buffers: str) -> tuple[Any, Any]:
+    arguments = f"({_OPERANDS}, {buffers}, {_OPTIONS})"
+    norm = _define(name, f"{arguments} -> Tensor")
+    _library.impl(norm, _decompose, "CompositeImplicitAutograd")
+    schema = f"{arguments} -> (Tensor, Tensor)"
+    return norm, _define_kernel(f"{name}_forward", schema, _forward_kernel)
+
+
+train, train_forward = _define_norm("train", _UPDATED)
+evaluate, evaluate_forward = _define_norm("evaluate", _READ)
+backward = _define_kernel(
     "backward",
     "(Tensor grad_output, bool[] needed, ScalarType? bias_dtype, Tensor statistics, "
     f"{_OPERANDS}, {_OPTIONS}) -> Tensor[]",
     _backward_kernel,
 )
-
-
-def batch_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, call: Call
-) -> Tensor:
-    operator = torch.ops.bn_ext.train if call.training else torch.ops.bn_ext.evaluate
-    return operator.default(input, weight, bias, residual, *call)

@@ -69,3 +69,8 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

@@ -9,20 +9,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import bn_ext
+from bn_ext import operators
 from bn_ext.call import Call
 
 from .backends import on_kernels
 from .parity import assert_same_gradients, assert_same_state, check_step, twins
 
 COMPILERS = ["aot_eager", "inductor"]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # A cached graph would outlive a change to the operators' Python side.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def block(**options):
@@ -120,14 +114,33 @@ def test_ghost_batches_with_a_dynamic_batch_size(path):
     assert_no_recompilation(counter, compiled, layer, eager, path)
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
-def test_inference_is_left_to_the_compiler(path, compiler):
+@pytest.mark.parametrize("compiler", ["eager", *COMPILERS])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_is_left_to_the_compiler(path, mode, compiler):
     ours, stock = twins(block().eval(), path)
     input = path.randn(20, 6)
-    with torch.no_grad(), bn_ext.explain() as explanation:
+    with mode(), bn_ext.explain() as explanation:
         output = torch.compile(ours, backend=compiler, fullgraph=True)(input)
     torch.testing.assert_close(output, stock(input))
     assert explanation.kernel_calls == 0
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_training_in_inference_mode(path, compiler):
+    ours, stock = twins(block(), path)
+    input = path.randn(20, 6)
+    with torch.inference_mode(), on_kernels(1):
+        output = torch.compile(ours, backend=compiler, fullgraph=True)(input)
+        torch.testing.assert_close(output, stock(input))
+    assert_same_state(ours, stock)
+
+
+def test_a_parametrized_layer(path):
+    ours, stock = twins(block(), path)
+    for model in (ours, stock):
+        nn.utils.parametrize.register_parametrization(model[1], "weight", nn.Softplus())
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    assert_same_step(compiled, ours, stock, path.randn(20, 6))
 
 
 def test_compiled_autograd(path):
@@ -170,12 +183,12 @@ def test_opcheck(path, training, extras):
         call = call._replace(mask=path.randn(6, 9) > -1, activation="gelu", ghost_batch_size=3)
     operands = (input, weight, bias, residual if extras else None)
     name = "train" if training else "evaluate"
-    torch.library.opcheck(getattr(torch.ops.bn_ext, name).default, (*operands, *call))
+    torch.library.opcheck(getattr(operators, name), (*operands, *call))
 
     operands = tuple(None if each is None else each.detach() for each in operands)
-    forward = getattr(torch.ops.bn_ext, f"{name}_forward").default
+    forward = getattr(operators, f"{name}_forward")
     torch.library.opcheck(forward, (*operands, *call))
     output, statistics = forward(*operands, *call)
     needed = [True, True, True, extras]
     arguments = (output, needed, torch.float32, statistics, *operands, *call[3:])
-    torch.library.opcheck(torch.ops.bn_ext.backward.default, arguments)
+    torch.library.opcheck(operators.backward, arguments)

@@ -5,8 +5,11 @@ import random
 import pytest
 import torch
 
+from bn_ext import kernels
+from bn_ext.call import Call
+
 from .layouts import LAYOUTS
-from .parity import DTYPES, check_step
+from .parity import DTYPES, assert_identical, check_step
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 129, 257, 513, 1025, 3000]
 
@@ -31,7 +34,7 @@ def random_call(chance):
 
 def random_extras(chance, shape):
     extras = {
-        "activation": chance.choice([None, None, "relu", "leaky_relu", "silu", "gelu"]),
+        "activation": chance.choice([None, None, "relu", "relu6", "leaky_relu", "silu", "gelu"]),
         "negative_slope": chance.choice([0.01, -0.3]),
         "residual": chance.random() < 0.4,
         "channel_dim": chance.choice([1, -1]),
@@ -68,3 +71,22 @@ def test_random_calls(any_backend, with_extras, seed):
     size = (12, 20_000) if any_backend.simulated else (25, 100_000)
     for shape, call in random_calls(seed, *size, with_extras):
         check_step(any_backend, shape, **call)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_input_gradient_may_overwrite_the_output_gradient(cpu, set_threads, seed):
+    """Compiled code has it so."""
+    set_threads(2)
+    for shape, options in random_calls(seed, 25, 300_000, with_extras=True):
+        dtype, parameter_dtype = DTYPES[options["dtypes"]]
+        fields = {name: options[name] for name in options.keys() & Call._fields}
+        weight, bias, mean, var = torch.rand(4, shape[options["channel_dim"]]).to(parameter_dtype)
+        call = Call(mean, var, **fields)._replace(allow_single_element=True)
+        input, residual = (LAYOUTS[options["layout"]](torch.randn(shape).to(dtype)) for _ in "ab")
+        operands = input, weight, bias, residual if options["residual"] else None
+        saved = *operands, call, kernels.forward(*operands, call)[1]
+        needed = True, True, True, options["residual"]
+        gradients = kernels.new_gradients(saved, needed, parameter_dtype)
+        expected = kernels.backward(saved, gradients[0].normal_(), needed, parameter_dtype)
+        kernels.run_backward(saved, gradients[0], gradients)
+        assert_identical(gradients, expected)
