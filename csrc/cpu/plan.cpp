@@ -18,8 +18,9 @@ constexpr Index kFoldedVectors = 4;
 constexpr Index kStagedColumns = 256;
 // Planes with a transposed operand go this many at a time, to use whole cache lines of it.
 constexpr Index kTransposedPlanes = 64;
-// Fewer elements than this do not repay waking a thread.
-constexpr Index kThreadElements = 56 << 10;
+// Fewer elements than this do not repay waking a thread. A layer timed alone would have it higher,
+// but in a model the operator before has left the input in the caches of all the threads.
+constexpr Index kThreadElements = 32 << 10;
 // Enough tasks to share evenly among the threads of a large machine.
 constexpr Index kMaxTasks = 512;
 // A slab has this many values of each channel, which keeps its totals small beside the input.
@@ -32,6 +33,10 @@ constexpr Index kContestedChannels = 16;
 constexpr Index kCachedBytes = 16 << 20;
 
 constexpr unsigned bit(int operand) { return 1u << operand; }
+
+bool is_cached(const Problem& problem) {
+  return problem.elements() * size_of(problem.dtype) <= kCachedBytes;
+}
 
 // Columns pay for each column once a tile, and planes for each run. Short runs in many samples
 // therefore go as columns.
@@ -50,9 +55,15 @@ Layout choose_layout(const Problem& problem, int lanes) {
 // spares the second pass an activation, a residual or a transposition.
 bool relays_gradient(const Problem& problem) {
   if (!problem.backward || !problem.reduces() || !problem.has(kOutput)) return false;
-  const bool exact = problem.activation <= Activation::kRelu6 || size_of(problem.dtype) > 2;
-  return exact && (problem.has(kGradResidual) || problem.activation >= Activation::kSilu ||
-                   problem.channels_last(kGradOutput) != problem.channels_last(kInput));
+  const bool is_half = size_of(problem.dtype) == 2;
+  if (is_half && problem.activation > Activation::kRelu6) return false;  // it would be rounded
+  if (problem.has(kGradResidual) || problem.activation >= Activation::kSilu ||
+      problem.channels_last(kGradOutput) != problem.channels_last(kInput)) {
+    return true;
+  }
+  // A cheap activation repays only a cheap store.
+  const bool in_place = problem.operands[kOutput].data == problem.operands[kGradOutput].data;
+  return problem.activation != Activation::kNone && (in_place || (!is_half && is_cached(problem)));
 }
 
 void assign_operands(const Problem& problem, Phase& reduce, Phase& apply) {
@@ -84,7 +95,7 @@ class Tiler {
     return layout_ != Layout::kPlanes && problem_.groups == 1 &&
            problem_.samples * problem_.length * kContestedChannels >=
                problem_.channels * channel_columns() &&
-           problem_.elements() * size_of(problem_.dtype) <= kCachedBytes;
+           is_cached(problem_);
   }
 
   void choose_staged(Phase& phase) const {
