@@ -32,8 +32,6 @@ def check_synchronizable(ghost_batch_size: int | None) -> None:
 
 def check_extras(input: Tensor, residual: Tensor | None, call: Call) -> None:
     check_options(call.activation, call.channel_dim, call.ghost_batch_size)
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, not {type(input).__name__}")
     if call.mask is not None and call.lengths is not None:
         raise ValueError("give either a mask or lengths, not both")
     if call.mask is not None:

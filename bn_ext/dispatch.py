@@ -60,11 +60,12 @@ def _is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def can_record(*tensors: Tensor | None) -> bool:
+def can_record(input: Tensor, *others: Tensor | None) -> bool:
     """Whether Dynamo may put one of our operators in its graph."""
     if _is_exporting() or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return all(each is None or type(each) in _PLAIN_TYPES for each in tensors)
+    given = [input, *(each for each in others if each is not None)]
+    return all(type(each) in _PLAIN_TYPES for each in given)
 
 
 def compiles_to_kernels(input: Tensor, training: bool) -> bool:

@@ -19,6 +19,8 @@ def run_on_operators(
     *,
     compiling: bool,
 ) -> Tensor:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor, not {type(input).__name__}")
     as_stock = dispatch.must_emit_stock_operator()
     # A trace would record the checks themselves.
     if compiling or not torch.jit.is_tracing():

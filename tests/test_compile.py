@@ -93,6 +93,11 @@ def test_checkpointing_updates_once(path, where, compiler):
     [
         ((5, 7, 30), {"layout": "transposed"}),
         ((4, 6, 5, 3), {"layout": "transposed", "dtypes": "bfloat16-mixed"}),
+        (
+            (4, 6, 5, 3),
+            {"layout": "sliced", "residual": True, "mask": torch.arange(60).view(4, 5, 3) % 7 > 0},
+        ),
+        ((3, 4, 1, 5, 6), {"layout": "time_major", "channel_dim": -1}),
         ((5, 7, 30), {"lengths": torch.tensor([30, 0, 9, 17, 2]), "activation": "silu"}),
         ((21, 7), {"ghost_batch_size": 8, "residual": True, "activation": "relu", "bias": False}),
         ((5, 9, 7), {"channel_dim": -1, "mask": torch.arange(45).view(5, 9) % 4 > 0}),

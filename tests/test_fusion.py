@@ -7,7 +7,8 @@ from torch import nn
 from torch._inductor.fx_passes.pre_grad import pre_grad_passes
 
 import bn_ext
-from bn_ext import kernels
+from bn_ext import native
+from bn_ext.call import Call
 
 from .backends import on_kernels
 from .parity import assert_same_gradients, assert_same_state, twins
@@ -28,13 +29,13 @@ def folded(model, path, monkeypatch, compiler=after_inductors_first_passes, trai
         # Wide enough to pass ReLU6's upper bound.
         for layer in (ours, stock):
             layer.weight *= 5
-    calls, run_forward = [], kernels.run_forward
+    calls, forward = [], native.module.forward
 
-    def spy(input, weight, bias, residual, call, *results):
-        calls.append("+" * (residual is not None) + (call.activation or ""))
-        run_forward(input, weight, bias, residual, call, *results)
+    def spy(input, weight, bias, residual, call, *rest):
+        calls.append("+" * (residual is not None) + (Call(*call).activation or ""))
+        forward(input, weight, bias, residual, call, *rest)
 
-    monkeypatch.setattr(kernels, "run_forward", spy)
+    monkeypatch.setattr(native.module, "forward", spy)
     leaves, gradient = [path.randn(20, 6, requires_grad=True) for _ in range(2)], path.randn(20, 6)
 
     def step(function, layer):

@@ -9,7 +9,12 @@ from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from ..call import Call
+
+class Source(str):
+    """An argument that is worked out when the code runs."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 # Inductor takes only a few classes for tensors that are in memory. This one is never scheduled.
@@ -31,9 +36,11 @@ class Result(ir.InputsKernel):
 
 
 class KernelCall(ir.ExternKernel):
-    """A `function` of `kernels`. It fills the results among its arguments, and alters `updated`."""
+    """A `function` of the native module. It fills the `results`, and alters the `updated`."""
 
-    def __init__(self, function: str, arguments: Any, results: Any, updated: Sequence[Any]) -> None:
+    def __init__(
+        self, function: str, arguments: Sequence[Any], results: list[Result], updated: Sequence[Any]
+    ) -> None:
         self.function, self.arguments, self.results = function, arguments, results
         read = [each for each in _tensors_in(arguments) if all(each is not own for own in results)]
         nothing = ir.NoneLayout(device=read[0].get_device())
@@ -53,14 +60,14 @@ class KernelCall(ir.ExternKernel):
         arguments = self.arguments
         for result in self.results:
             # The kernels fill it even if nothing reads it.
-            V.graph.removed_buffers.discard(result.name)
+            V.graph.removed_buffers.discard(result.get_name())
             if spare := self._spare_memory(result, wrapper):
                 wrapper.codegen_inplace_reuse(spare, result)
                 arguments = [result if each is result.donor else each for each in arguments]
             else:
                 wrapper.codegen_allocation(result)
         wrapper.add_import_once("import bn_ext")
-        wrapper.writeline(f"bn_ext.kernels.{self.function}{_source(tuple(arguments))}")
+        wrapper.writeline(f"bn_ext.native.module.{self.function}{_source(tuple(arguments))}")
 
     def _spare_memory(self, result: Result, wrapper: Any) -> Any:
         """The donor's buffer, if it would be recycled after this call, and lies as the result."""
@@ -89,7 +96,4 @@ def _tensors_in(values: Any) -> list[Any]:
 def _source(value: Any) -> str:
     if isinstance(value, ir.IRNode):
         return value.codegen_reference()
-    if not isinstance(value, tuple):
-        return repr(value)
-    kind = "bn_ext.call.Call" if isinstance(value, Call) else ""
-    return f"{kind}({', '.join(map(_source, value))})"
+    return f"({', '.join(map(_source, value))})" if isinstance(value, tuple) else repr(value)

@@ -1,0 +1,47 @@
+"""Steers how Inductor lays out the tensors around the kernels."""
+
+from itertools import pairwise
+from operator import getitem
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+
+def in_memory(tensor: Any) -> Any:
+    tensor = ir.ExternKernel.realize_input(tensor)
+    ir.as_storage_and_layout(tensor, freeze=True)
+    return tensor
+
+
+def lay_out_like(tensor: Any, model: Any) -> None:
+    """Decides the layout of a tensor, unless that is decided."""
+    tensor.realize()
+    if ir.is_storage_and_layout(tensor) and isinstance(tensor.get_layout(), ir.FlexibleLayout):
+        order = ir.get_stride_order(in_memory(model).get_stride(), V.graph.sizevars.shape_env)
+        ir.as_storage_and_layout(tensor, freeze=True, stride_order=order)
+
+
+def walkable(tensor: Any, spatial: slice) -> Any:
+    """The tensor if one stride is sure to walk all its spatial dimensions, or else a copy."""
+    equals = V.graph.sizevars.statically_known_equals
+    dims = zip(tensor.get_size()[spatial], tensor.get_stride()[spatial], strict=True)
+    steps = pairwise((size, stride) for size, stride in dims if not equals(size, 1))
+    if all(equals(outer, size * inner) for (_, outer), (size, inner) in steps):
+        return tensor
+    return in_memory(ir.ExternKernel.copy_input(tensor))
+
+
+def keep_channels_last(node: Node) -> None:
+    """Inductor would transpose what an activation saves of a channels-last output."""
+    preferring = V.graph.nodes_prefer_channels_last
+    reached = {node} if node in preferring else set()
+    for each in node.graph.nodes if reached else ():
+        is_elementwise = torch.Tag.pointwise in getattr(each.target, "tags", ())
+        if (is_elementwise or each.target is getitem) and reached.intersection(
+            each.all_input_nodes
+        ):
+            reached.add(each)
+            preferring.add(each)
