@@ -31,3 +31,7 @@ def ghost_batch_count(samples: int, call: Call) -> int:
         return 1
     # Arithmetic without a branch, which would tie a compiled graph to one batch size.
     return max((samples + size - 1) // size, 1)
+
+
+def writes_buffers(call: Call) -> bool:
+    return call.training and not (call.running_mean is None and call.num_batches_tracked is None)

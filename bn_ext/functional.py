@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import kernels, native
 from .autograd import differentiate
-from .call import Call
+from .call import Call, writes_buffers
 from .checks import check_extras
 from .dispatch import can_record, obstacle, outside_compiled_graphs
 from .explanation import note_fallback
@@ -140,7 +140,7 @@ def _record(
     # Not at the top, since importing Inductor takes seconds.
     from . import inductor  # noqa: F401
 
-    return (train if call.training else evaluate)(input, weight, bias, residual, *call)
+    return (train if writes_buffers(call) else evaluate)(input, weight, bias, residual, *call)
 
 
 _run_eagerly = outside_compiled_graphs(run)

@@ -1,7 +1,8 @@
 """The kernels as registered operators, which is how torch.compile reaches them.
 
-`train` and `evaluate` are differentiable, and decompose into the other three. Those have no Python
-autograd kernel, so a compiled graph pays for only one trip through the dispatcher.
+`train` writes the buffers, and `evaluate` takes every call that does not. Both are differentiable,
+and decompose into the other three. Those have no Python autograd kernel, so a compiled graph pays
+for one trip through the dispatcher at most.
 """
 
 import zlib
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from . import kernels
 from .autograd import differentiate
-from .call import Call
+from .call import Call, writes_buffers
 from .checks import is_ordinary
 from .dispatch import compiles_to_kernels
 from .fallback import run_on_operators
@@ -94,7 +95,7 @@ class _OperatorEngine:
         residual: Tensor | None,
         call: Call,
     ) -> tuple[Tensor, Tensor]:
-        operator = train_forward if call.training else evaluate_forward
+        operator = train_forward if writes_buffers(call) else evaluate_forward
         return operator(input, weight, bias, residual, *call)
 
     def backward(

@@ -148,6 +148,16 @@ def test_a_parametrized_layer(path):
     assert_same_step(compiled, ours, stock, path.randn(20, 6))
 
 
+def test_a_layer_without_buffers_in_a_branch(path):
+    ours, stock = twins(block(track_running_stats=False), path)
+
+    def branching(x):
+        return torch.cond(x.sum() > 0, ours, torch.tanh, (x,))
+
+    compiled = torch.compile(branching, backend="aot_eager", fullgraph=True)
+    assert_same_step(compiled, ours, stock, path.randn(20, 6) + 1, calls=None)
+
+
 def test_compiled_autograd(path):
     ours, stock = twins(block(), path)
     input = path.randn(20, 6)

@@ -93,6 +93,17 @@ def test_convolutions_stay_channels_last_across_the_norms():
     assert set(strides) == {"(280, 1, 56, 8)"}
 
 
+class Sideways(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.transpose(2, 3)).transpose(2, 3)
+
+
+def test_positions_that_no_one_stride_walks():
+    convolutions = [nn.Conv2d(8, 8, 1, bias=False) for _ in range(2)]
+    model = nn.Sequential(convolutions[0], Sideways(nn.BatchNorm2d(8)), convolutions[1])
+    generated(model, torch.randn(3, 8, 5, 7))
+
+
 def test_a_cpp_wrapper_calls_the_operators():
     ours, stock = twins(nn.Sequential(nn.BatchNorm1d(6), nn.ReLU()), input := torch.randn(20, 6))
     with on_kernels(2):

@@ -31,7 +31,7 @@ def walkable(tensor: Any, spatial: slice) -> Any:
     steps = pairwise((size, stride) for size, stride in dims if not equals(size, 1))
     if all(equals(outer, size * inner) for (_, outer), (size, inner) in steps):
         return tensor
-    return in_memory(ir.ExternKernel.copy_input(tensor))
+    return in_memory(ir.ExternKernel.require_contiguous(tensor))
 
 
 def keep_channels_last(node: Node) -> None:
