@@ -9,7 +9,7 @@ from torch import Tensor
 from .call import Call, ghost_batch_count
 from .layout import mask_shape
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu")
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "relu_first")
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _DTYPES = (*_HALF_DTYPES, torch.float32, torch.float64)
 

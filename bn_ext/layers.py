@@ -185,6 +185,7 @@ class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
 
     - `weight_init`: "ones", or "uniform" for U(0, 1).
     - `activation`: "relu", "relu6", "leaky_relu" (with `negative_slope`), "silu" or "gelu".
+      "relu_first" is a ReLU on the input instead.
     - `channel_dim`: -1 for (N, L, C) input and output.
     - `ghost_batch_size`: in training, normalize pieces of at most this many samples in turn.
     - `allow_single_element`: normalize a training batch of one value with the running statistics.

@@ -45,6 +45,8 @@ def batch_norm(
     valid = _valid_positions(x, call)
     if valid is not None:
         x = x.masked_fill(~valid, 0)
+    if call.activation == "relu_first":
+        x = F.relu(x)
     varies = valid is not None or call.ghost_batch_size is not None or call.allow_single_element
     if as_stock and group is None and not (call.training and varies):
         y = _stock(x, weight, bias, call, update)
@@ -78,7 +80,7 @@ def _valid_positions(x: Tensor, call: Call) -> Tensor | None:
 
 def _activate(y: Tensor, call: Call) -> Tensor:
     name = call.activation
-    if name is None:
+    if name is None or name == "relu_first":
         return y
     if name == "relu":
         return F.relu(y)

@@ -6,8 +6,6 @@ import math
 import torch
 import torch.nn.functional as F
 
-ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "relu6": F.relu6, "silu": F.silu, "gelu": F.gelu}
-
 
 class Oracle:
     """Does what `layer` should, from its present state on. It calls nothing of bn_ext's."""
@@ -17,7 +15,7 @@ class Oracle:
 
     def __call__(self, x, mask=None, residual=None):
         layer = self.layer
-        rows = x.movedim(layer.channel_dim, -1)
+        rows = (F.relu(x) if layer.activation == "relu_first" else x).movedim(layer.channel_dim, -1)
         valid = torch.ones(rows.shape[:-1], dtype=torch.bool) if mask is None else mask
         training = layer.training and not layer.frozen
         size = layer.ghost_batch_size if training and layer.ghost_batch_size else max(len(x), 1)
@@ -32,7 +30,7 @@ class Oracle:
         if layer.activation == "leaky_relu":
             y = F.leaky_relu(z, layer.negative_slope)
         else:
-            y = ACTIVATIONS[layer.activation](z)
+            y = z if layer.activation in (None, "relu_first") else getattr(F, layer.activation)(z)
         return torch.zeros_like(rows).index_put((valid,), y).movedim(-1, layer.channel_dim)
 
     def _piece(self, rows, valid):

@@ -78,7 +78,7 @@ def test_a_gpu_clamps_lengths_that_are_out_of_range(any_backend, layout):
 
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("dtypes", ["float32", "float64", "bfloat16-mixed", "float16"])
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS, "relu_first"])
 def test_activation_and_residual(backend, activation, dtypes, residual):
     for index, shape in enumerate(SHAPES):
         options = {"activation": activation, "negative_slope": 0.2, "training": index != 1}
@@ -175,7 +175,7 @@ def test_everything_at_once(backend):
     assert list(layer.state_dict()) == list(nn.BatchNorm1d(7).state_dict())
 
 
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS, "relu_first"])
 def test_backward_saves_nothing_of_the_input_size_but_its_operands(path, activation):
     layer = randomized(bn_ext.BatchNorm1d(8, activation=activation, device=path.device))
     input, residual = (path.randn(500, 8, requires_grad=True) for _ in range(2))

@@ -1,5 +1,7 @@
 """What Inductor folds into a norm, and what it must leave alone."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,6 +150,13 @@ MODELS = {
     "broadcast sum": (lambda norm, x, other: other[0] + norm(x), [""]),
     "wider sum": (lambda norm, x, other: other.double() + norm(x), [""]),
     "transposed sum": (lambda norm, x, other: other.T.contiguous().T + norm(x), [""]),
+    "ReLU before": (lambda norm, x, other: norm((x * other).relu_()), ["relu_first"]),
+    "ReLU before and after": (lambda norm, x, other: norm((x * other).relu()).relu(), ["relu"]),
+    "ReLU between": (lambda norm, x, _: norm(norm(x).relu()), ["", "relu_first"]),
+    "ReLU of an input": (lambda norm, _, other: norm(other.relu_()) * other, [""]),
+    "ReLU of a view": (lambda norm, x, other: norm((y := x * other)[:].relu_()) * y, [""]),
+    "ReLU used twice": (lambda norm, x, other: norm(y := (x * other).relu()) * y, [""]),
+    "ReLU that is seen later": (lambda norm, x, other: norm((y := x * other).relu_()) * y, [""]),
     "number": (lambda norm, x, _: norm(x) + 1, [""]),
 }
 
@@ -159,7 +168,9 @@ def test_sums_and_what_stands_in_the_way(path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", [name for name in MODELS if "residual" in name or "input" in name])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if re.search("residual|input|before", name)]
+)
 def test_through_all_of_inductor(path, monkeypatch, name, training):
     model, expected = MODELS[name]
     assert folded(model, path, monkeypatch, "inductor", training) == expected

@@ -119,7 +119,7 @@ from torch._dynamo.utils import counters
 layer = bn_ext.BatchNorm1d(6)
 torch.compile(layer)(torch.randn(20, 6)).sum().backward()
 assert layer.num_batches_tracked == 1 and (layer.bias.grad == 20).all()
-print(counters["inductor"]["fxgraph_cache_hit"] > 0)
+print(counters["aot_autograd"]["autograd_cache_hit"] > 0)
 """
 
 

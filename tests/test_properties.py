@@ -34,7 +34,9 @@ def random_call(chance):
 
 def random_extras(chance, shape):
     extras = {
-        "activation": chance.choice([None, None, "relu", "relu6", "leaky_relu", "silu", "gelu"]),
+        "activation": chance.choice(
+            [None, None, "relu", "relu6", "leaky_relu", "silu", "gelu", "relu_first"]
+        ),
         "negative_slope": chance.choice([0.01, -0.3]),
         "residual": chance.random() < 0.4,
         "channel_dim": chance.choice([1, -1]),

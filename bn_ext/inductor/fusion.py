@@ -1,4 +1,4 @@
-"""Folds the sum and the activation that directly follow a norm into its kernels.
+"""Folds into a norm's kernels the sum and the activation directly after it, or a ReLU before it.
 
 This runs before autograd, on the graph as Dynamo recorded it, so backward is fused too. That graph
 still has in-place operators, and so nothing is moved past another node.
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch._inductor.fx_passes.pre_grad import efficient_conv_bn_eval_pass
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
 from torch.fx import Node
@@ -87,23 +88,26 @@ def _are_alike(first: Node, second: Node) -> bool:
     )
 
 
+def _are_aliases(node: Node, other: Node) -> bool:
+    return any(
+        isinstance(each, Tensor) and torch._C._is_alias_of(each, _value(node))  # type: ignore[attr-defined]
+        for each in tree_leaves(_value(other))
+    )
+
+
 def _is_seen_outside(node: Any) -> bool:
     """Whether its memory may end up as that of an input or an output of the graph."""
-    graph, own = node.graph, _value(node)
+    graph = node.graph
     shared = [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")]
-    values = tree_leaves([_value(each) for each in shared + graph.output_node().all_input_nodes])
-    if not isinstance(own, Tensor) or any(
-        isinstance(each, Tensor) and torch._C._is_alias_of(each, own)  # type: ignore[attr-defined]
-        for each in values
-    ):
+    shared += graph.output_node().all_input_nodes
+    if not isinstance(_value(node), Tensor) or any(_are_aliases(node, each) for each in shared):
         return True
     # What is made from one tensor may be a mere copy, which Inductor leaves out.
     sources = [each for each in node.all_input_nodes if isinstance(_value(each), Tensor)]
     return len(sources) == 1 and not _as_activation(node) and _is_seen_outside(sources[0])
 
 
-def _fold(match: Match, *_: Any) -> None:
-    norm = match.output_node()
+def _fold_followers(norm: Node) -> None:
     while list(norm.users) == [follower := norm.next] and follower.op != "output":
         arguments = dict(zip(_NAMES, norm.args, strict=True))
         if arguments["activation"] is not None:
@@ -120,6 +124,28 @@ def _fold(match: Match, *_: Any) -> None:
         norm.args = tuple((arguments | changes).values())
         follower.replace_all_uses_with(norm)
         norm.graph.erase_node(follower)
+
+
+def _fold_leading_relu(norm: Node) -> None:
+    arguments = dict(zip(_NAMES, norm.args, strict=True))
+    # The layer's own look at its surroundings leaves a node.
+    relu = norm.prev.prev if norm.prev.target is _are_functorch_transforms_active else norm.prev
+    if arguments["activation"] is not None or arguments["residual"] is not None:
+        return
+    if arguments["input"] is not relu or _ACTIVATIONS.get(relu.target) != "relu":
+        return
+    # Backward will read the ReLU's input, and the ReLU may have been meant to overwrite it.
+    (source,) = relu.all_input_nodes
+    if len(relu.users) > 1 or len(source.users) > 1 or _is_seen_outside(source):
+        return
+    if not any(_are_aliases(source, each) for each in source.all_input_nodes):
+        norm.args = tuple((arguments | {"input": source, "activation": "relu_first"}).values())
+        norm.graph.erase_node(relu)
+
+
+def _fold(match: Match, *_: Any) -> None:
+    _fold_followers(match.output_node())
+    _fold_leading_relu(match.output_node())
 
 
 # No other list of patterns runs before autograd unless the user's configuration names it.

@@ -144,7 +144,8 @@ void Request::set_activation() {
                                                            {"relu6", Activation::kRelu6},
                                                            {"leaky_relu", Activation::kLeakyRelu},
                                                            {"silu", Activation::kSilu},
-                                                           {"gelu", Activation::kGelu}};
+                                                           {"gelu", Activation::kGelu},
+                                                           {"relu_first", Activation::kReluFirst}};
   for (const auto& [known, activation] : kNames) {
     if (PyUnicode_Check(name.ptr()) && PyUnicode_CompareWithASCIIString(name.ptr(), known) == 0) {
       problem.activation = activation;

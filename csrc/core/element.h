@@ -28,6 +28,8 @@ BN_INLINE auto with_activation(Activation activation, Body body) {
       return body(Known<Activation::kSilu>{});
     case Activation::kGelu:
       return body(Known<Activation::kGelu>{});
+    case Activation::kReluFirst:
+      return body(Known<Activation::kReluFirst>{});
     default:
       return body(Known<Activation::kNone>{});
   }
@@ -88,6 +90,17 @@ struct Element {
       default:
         return z;
     }
+  }
+
+  // What is normalized, from the input.
+  static BN_INLINE V prepare(Activation activation, V input) {
+    return activation == Activation::kReluFirst ? activate(Activation::kRelu, input, 0) : input;
+  }
+
+  // The gradient with respect to the input, from that with respect to prepare(input).
+  static BN_INLINE V unprepare(Activation activation, V input, V gradient) {
+    if (activation != Activation::kReluFirst) return gradient;
+    return deactivate(Activation::kRelu, input, 0, gradient);
   }
 
   // The gradient with respect to z, from that with respect to activate(z).

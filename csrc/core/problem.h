@@ -23,7 +23,13 @@ struct Series {
 // Backward writes the input's gradient to kOutput. The mask is bytes, with channel stride 0.
 enum Operand { kInput, kResidual, kGradOutput, kMask, kOutput, kGradResidual, kOperandCount };
 
-enum class Activation { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu };
+// All but kReluFirst follow the normalization.
+enum class Activation { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu, kReluFirst };
+
+// The activation that has a bearing on the sums.
+BN_INLINE constexpr Activation while_reducing(Activation activation, bool backward) {
+  return backward || activation == Activation::kReluFirst ? activation : Activation::kNone;
+}
 
 // Where the totals come from: the statistics in forward, the gradient sums in backward.
 enum class Source {

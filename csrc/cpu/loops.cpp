@@ -110,8 +110,7 @@ void apply_planes(const Tile& tile, const TileCoefficients<T>& coefficients) {
 template <class S, bool kBackward, bool kExtras, Activation kActivation>
 TileLoops<Compute<S>> loops_of(Layout layout) {
   using Applying = Pass<S, kBackward, kExtras, kActivation>;
-  // Forward reduces before the activation.
-  using Reducing = Pass<S, kBackward, kExtras, kBackward ? kActivation : Activation::kNone>;
+  using Reducing = Pass<S, kBackward, kExtras, while_reducing(kActivation, kBackward)>;
   if (layout == Layout::kPlanes) return {reduce_planes<Reducing>, apply_planes<Applying>};
   return {reduce_columns<Reducing>, apply_columns<Applying>};
 }

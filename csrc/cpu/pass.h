@@ -54,7 +54,7 @@ class Pass {
   template <class Extent>
   BN_INLINE void accumulate(Index row, Index column, Extent extent, const Factors& k,
                             VectorSums<T>& sums) const {
-    V deviation = read(kInput, row, column, extent) - k.center;
+    V deviation = Formula::prepare(kActivation, read(kInput, row, column, extent)) - k.center;
     V term = kBackward ? gradient(row, column, extent, deviation, k) : deviation;
     if constexpr (kExtras || std::is_same_v<Extent, Part>) {
       const Integers<T> valid = flags(row, column, extent);
@@ -78,10 +78,12 @@ class Pass {
     for (int i = 0; i < kCount; ++i) {
       const Index column = first + i * kLanes<T>;
       const Factors& k = factors[i];
-      const V deviation = read(kInput, row, column, extent) - k.center;
+      const V input = read(kInput, row, column, extent);
+      const V deviation = Formula::prepare(kActivation, input) - k.center;
       if constexpr (kBackward) {
         incoming[i] = gradient(row, column, extent, deviation, k);
-        outputs[i] = Formula::grad_input(incoming[i], deviation, k);
+        outputs[i] =
+            Formula::unprepare(kActivation, input, Formula::grad_input(incoming[i], deviation, k));
       } else {
         const V z = pre_activation(row, column, extent, deviation, k);
         outputs[i] = Formula::activate(kActivation, z, negative_slope_);

@@ -55,6 +55,7 @@ Layout choose_layout(const Problem& problem, int lanes) {
 // spares the second pass an activation, a residual or a transposition.
 bool relays_gradient(const Problem& problem) {
   if (!problem.backward || !problem.reduces() || !problem.has(kOutput)) return false;
+  if (problem.activation == Activation::kReluFirst) return false;
   const bool is_half = size_of(problem.dtype) == 2;
   if (is_half && problem.activation > Activation::kRelu6) return false;  // it would be rounded
   if (problem.has(kGradResidual) || problem.activation >= Activation::kSilu ||
@@ -70,8 +71,8 @@ void assign_operands(const Problem& problem, Phase& reduce, Phase& apply) {
   std::copy_n(problem.operands, kOperandCount, apply.operands);
   std::copy_n(problem.operands, kOutput, reduce.operands);
   apply.activation = problem.activation;
-  reduce.activation = problem.backward ? problem.activation : Activation::kNone;
-  if (reduce.activation == Activation::kNone) reduce.operands[kResidual] = {};
+  reduce.activation = while_reducing(problem.activation, problem.backward);
+  if (!problem.backward || reduce.activation == Activation::kNone) reduce.operands[kResidual] = {};
   if (!relays_gradient(problem)) return;
   const View relay = problem.operands[problem.has(kGradResidual) ? kGradResidual : kOutput];
   reduce.operands[kGradResidual] = apply.operands[kGradOutput] = relay;

@@ -127,13 +127,15 @@ class Pass {
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       const ElementCoefficients<T>& k = factors[lane % kSlots];
-      const T deviation = widen(inputs.input.get(lane)) - k.center;
+      const T input = widen(inputs.input.get(lane));
+      const T deviation = Formula::prepare(activation(), input) - k.center;
       const bool valid = !kExtras || inputs.valid >> lane & 1;
       T result;
       if constexpr (kBackward) {
         const T incoming = gradient(inputs, lane, deviation, k);
         grad_residual.set(lane, narrow<S>(valid ? incoming : T(0)));
-        result = Formula::grad_input(incoming, deviation, k);
+        result =
+            Formula::unprepare(activation(), input, Formula::grad_input(incoming, deviation, k));
       } else {
         result = Formula::activate(activation(), pre_activation(inputs, lane, deviation, k),
                                    T(problem_.negative_slope));
@@ -186,7 +188,8 @@ class Pass {
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
       const int slot = lane % kSlots;
-      const T deviation = widen(inputs.input.get(lane)) - factors[slot].center;
+      const T value = Formula::prepare(activation(), widen(inputs.input.get(lane)));
+      const T deviation = value - factors[slot].center;
       const T term = kBackward ? gradient(inputs, lane, deviation, factors[slot]) : deviation;
       if (valid >> lane & 1) {
         sums.first[slot] += term;
