@@ -117,9 +117,19 @@ TileLoops<Compute<S>> loops_of(Layout layout) {
 
 template <class S, bool kBackward>
 TileLoops<Compute<S>> loops_in_direction(const Phase& phase, Layout layout) {
-  const bool plain = phase.activation == Activation::kNone && !phase.has(kMask) &&
-                     !phase.has(kResidual) && !phase.has(kGradResidual);
-  if (plain) return loops_of<S, kBackward, false, Activation::kNone>(layout);
+  // The commonest cases have loops that need not ask which operands there are.
+  if (!phase.has(kMask) && !phase.has(kResidual) && !phase.has(kGradResidual)) {
+    switch (phase.activation) {
+      case Activation::kNone:
+        return loops_of<S, kBackward, false, Activation::kNone>(layout);
+      case Activation::kRelu:
+        return loops_of<S, kBackward, false, Activation::kRelu>(layout);
+      case Activation::kReluFirst:
+        return loops_of<S, kBackward, false, Activation::kReluFirst>(layout);
+      default:
+        break;
+    }
+  }
   return with_activation(phase.activation, [&](auto activation) {
     return loops_of<S, kBackward, true, Activation(decltype(activation){})>(layout);
   });

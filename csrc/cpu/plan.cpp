@@ -62,6 +62,9 @@ bool relays_gradient(const Problem& problem) {
       problem.channels_last(kGradOutput) != problem.channels_last(kInput)) {
     return true;
   }
+  // A bare ReLU has loops of its own, which are faster still.
+  if (problem.activation == Activation::kRelu && !problem.masked() && !problem.has(kResidual))
+    return false;
   // A cheap activation repays only a cheap store.
   const bool in_place = problem.operands[kOutput].data == problem.operands[kGradOutput].data;
   return problem.activation != Activation::kNone && (in_place || (!is_half && is_cached(problem)));
