@@ -21,7 +21,9 @@ def run_on_operators(
 ) -> Tensor:
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor, not {type(input).__name__}")
-    as_stock = dispatch.must_emit_stock_operator()
+    # The compiler folds only stock's operator into the weights before it.
+    infers = compiling and not (call.training or torch.is_grad_enabled())
+    as_stock = infers or dispatch.must_emit_stock_operator()
     # A trace would record the checks themselves.
     if compiling or not torch.jit.is_tracing():
         checks.check_extras(input, residual, call)

@@ -45,7 +45,8 @@ def batch_norm(
     valid = _valid_positions(x, call)
     if valid is not None:
         x = x.masked_fill(~valid, 0)
-    if call.activation == "relu_first":
+    activation = call.activation
+    if activation is not None and activation == "relu_first":
         x = F.relu(x)
     varies = valid is not None or call.ghost_batch_size is not None or call.allow_single_element
     if as_stock and group is None and not (call.training and varies):

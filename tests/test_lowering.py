@@ -104,6 +104,14 @@ def test_positions_that_no_one_stride_walks():
     generated(model, torch.randn(3, 8, 5, 7))
 
 
+def test_frozen_inference_is_folded_as_stock_is():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
+    input = torch.randn(3, 8, 5, 7)
+    with torch.no_grad(), torch.autocast("cpu"), torch._inductor.config.patch(freezing=True):
+        ours, stock = (torch.compile(each)(input) for each in twins(model, input))
+    assert torch.equal(ours, stock)
+
+
 def test_a_cpp_wrapper_calls_the_operators():
     ours, stock = twins(nn.Sequential(nn.BatchNorm1d(6), nn.ReLU()), input := torch.randn(20, 6))
     with on_kernels(2):
