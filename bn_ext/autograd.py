@@ -123,5 +123,5 @@ def _reference_gradients(
             input, weight, bias, residual, call, update=False, recorded=statistics, group=group
         )
     wanted = [alias for alias, need in zip(aliases, needed, strict=False) if need]
-    found = iter(torch.autograd.grad(output, wanted, grad_output, create_graph=create_graph))
-    return tuple(next(found) if need else None for need in needed[:4])  # type: ignore[return-value]
+    found = torch.autograd.grad(output, wanted, grad_output, create_graph=create_graph)
+    return kernels.as_gradients(found, needed)

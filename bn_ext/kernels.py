@@ -62,6 +62,12 @@ def as_table(statistics: Statistics) -> Tensor:
     return torch.frombuffer(statistics, dtype=float64).view(1, 3, -1)
 
 
+def as_gradients(results: Sequence[Any], needed: Sequence[bool]) -> Gradients:
+    """From results that leave out the gradients that are not needed."""
+    found = iter(results)
+    return tuple(next(found) if need else None for need in needed[:4])  # type: ignore[return-value]
+
+
 def new_gradients(saved: Saved, needed: Sequence[bool], bias_dtype: torch.dtype) -> Gradients:
     input, weight, _, _, call, _ = saved
     grad_bias = None

@@ -56,12 +56,6 @@ def as_saved(
     return input, weight, bias, residual, Call(None, None, None, *options), statistics
 
 
-def as_gradients(results: Sequence[Any], needed: Sequence[bool]) -> Gradients:
-    """From what `backward` returns, which leaves out those that are not needed."""
-    found = iter(results)
-    return tuple(next(found) if need else None for need in needed)  # type: ignore[return-value]
-
-
 def _forward_kernel(run: bool) -> Callable[..., tuple[Tensor, Tensor]]:
     def kernel(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Any:
         call = Call(*fields)
@@ -105,7 +99,7 @@ class _OperatorEngine:
         *operands, call, statistics = saved
         options = call[Call._fields.index("mask") :]
         results = backward(grad_output, needed, bias_dtype, statistics, *operands, *options)
-        return as_gradients(results, needed)
+        return kernels.as_gradients(results, needed)
 
 
 def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Tensor:

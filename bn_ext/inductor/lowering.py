@@ -10,7 +10,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 
-from .. import operators
+from .. import kernels, operators
 from ..call import Call
 from . import layouts
 from .kernel_call import KernelCall, Result, Source
@@ -30,7 +30,7 @@ def _call_backward(arguments: Sequence[Any], results: list[Result]) -> None:
     # The kernels can write the input's gradient over the output's, which is still in cache.
     if needed[0]:
         results[0].donor = grad_output
-    saved, gradients = operators.as_saved(*rest), operators.as_gradients(results, needed)
+    saved, gradients = operators.as_saved(*rest), kernels.as_gradients(results, needed)
     KernelCall("backward", (*saved, grad_output, *gradients, None), results, updated=())
 
 
