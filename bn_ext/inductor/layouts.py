@@ -37,11 +37,13 @@ def walkable(tensor: Any, spatial: slice) -> Any:
 def keep_channels_last(node: Node) -> None:
     """Inductor would transpose what an activation saves of a channels-last output."""
     preferring = V.graph.nodes_prefer_channels_last
-    reached = {node} if node in preferring else set()
-    for each in node.graph.nodes if reached else ():
-        is_elementwise = torch.Tag.pointwise in getattr(each.target, "tags", ())
-        if (is_elementwise or each.target is getitem) and reached.intersection(
-            each.all_input_nodes
-        ):
-            reached.add(each)
-            preferring.add(each)
+    if node not in preferring:
+        return
+    reached, waiting = set(), [node]
+    while waiting:
+        for user in waiting.pop().users:
+            is_elementwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
+            if (is_elementwise or user.target is getitem) and user not in reached:
+                reached.add(user)
+                waiting.append(user)
+                preferring.add(user)
