@@ -6,24 +6,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 import bn_ext
 
-from .networks import NETWORKS
 from .settings import Row, Settings
 from .timing import compete
-from .training import autocast, loss_gap, trainer
+from .training import autocast, loss_gap, stock_model, trainer
 
 
 def run(settings: Settings) -> Iterator[Row]:
     for name in tqdm(settings.networks, leave=False):
         torch.compiler.reset()
-        layers, shape = NETWORKS[name]
-        stock = nn.Sequential(*layers()).to(**settings.parameter_options)
-        input = torch.randn(shape, **settings.parameter_options)
-        target = torch.randn_like(copy.deepcopy(stock)(input))
+        stock, input, target = stock_model(name, settings)
         # The twin shows how far from 1 the noise alone takes a ratio.
         twin, ours = copy.deepcopy(stock), bn_ext.convert(copy.deepcopy(stock))
         models: dict[str, Any] = {

@@ -4,15 +4,13 @@ import copy
 from collections.abc import Iterator
 
 import torch
-from torch import nn
 from tqdm import tqdm
 
 import bn_ext
 
-from .networks import NETWORKS
 from .settings import Row, Settings
 from .timing import Work, compete
-from .training import loss_gap, trainer
+from .training import loss_gap, stock_model, trainer
 
 
 def _batch_norm_share(train: Work, on_gpu: bool) -> float:
@@ -29,15 +27,12 @@ def _batch_norm_share(train: Work, on_gpu: bool) -> float:
 
 def run(settings: Settings) -> Iterator[Row]:
     for name in tqdm(settings.networks, leave=False):
-        layers, shape = NETWORKS[name]
-        stock = nn.Sequential(*layers()).to(**settings.parameter_options)
-        input = torch.randn(shape, **settings.parameter_options)
+        stock, input, target = stock_model(name, settings)
         models = {
             "stock": stock,
             "converted": bn_ext.convert(copy.deepcopy(stock)),
             "fused": bn_ext.convert(copy.deepcopy(stock), fuse_activation=True),
         }
-        target = torch.randn_like(copy.deepcopy(stock)(input))
         work = {key: trainer(each, input, target, settings) for key, each in models.items()}
         gap = loss_gap(work.values(), settings)
         timings = compete(work, settings.device, 10 * settings.seconds)

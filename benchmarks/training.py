@@ -1,13 +1,23 @@
 """A training step of a whole model, and the check that two models learn alike."""
 
+import copy
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from .networks import NETWORKS
 from .settings import Settings
 
 Trainer = Callable[[], Tensor]
+
+
+def stock_model(name: str, settings: Settings) -> tuple[nn.Module, Tensor, Tensor]:
+    """A network, its input, and a target."""
+    layers, shape = NETWORKS[name]
+    model = nn.Sequential(*layers()).to(**settings.parameter_options)
+    input = torch.randn(shape, **settings.parameter_options)
+    return model, input, torch.randn_like(copy.deepcopy(model)(input))
 
 
 def autocast(settings: Settings) -> torch.autocast:
