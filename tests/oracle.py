@@ -23,9 +23,10 @@ class Oracle:
         z = torch.cat(list(map(self._piece, rows.chunk(count), valid.chunk(count))))
         if residual is not None:
             z = z + residual.movedim(layer.channel_dim, -1)[valid]
-        self.near_kink = torch.zeros_like(rows, dtype=torch.bool).index_put(
-            (valid,), (z.abs() < 1e-4) | ((z - 6).abs() < 1e-4)
-        )
+        near_kink = z.abs() < 1e-4
+        if layer.activation == "relu6":
+            near_kink |= (z - 6).abs() < 1e-4
+        self.near_kink = torch.zeros_like(rows, dtype=torch.bool).index_put((valid,), near_kink)
         self.near_kink = self.near_kink.movedim(-1, layer.channel_dim)
         if layer.activation == "leaky_relu":
             y = F.leaky_relu(z, layer.negative_slope)
