@@ -119,9 +119,12 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_output(backend, shape, b
     assert (mean[1], var[1], counter) == (layer.running_mean[1], layer.running_var[1], 1)
 
 
-def test_a_variance_beyond_float16_leaves_float16_buffers_alone(backend):
-    layer = bn_ext.BatchNorm1d(2, device=backend.device, dtype=torch.float16)
+def test_half_buffers_that_a_caller_hands_in_overflow_as_stocks_do(backend):
     input = (backend.randn(64, 2) * torch.tensor([1, 1e4], device=backend.device)).half()
-    with on_kernels(1):
-        assert layer(input).isfinite().all()
-    assert layer.running_var[0] != 1 and layer.running_var[1] == 1
+    ours, stock = (input.new_tensor([[0, 0], [1, 1]]) for _ in range(2))
+    for _ in range(2):
+        with on_kernels(1):
+            assert bn_ext.batch_norm(input, *ours, training=True).isfinite().all()
+        torch.nn.functional.batch_norm(input, *stock, training=True)
+    assert ours[1, 1].isinf()
+    torch.testing.assert_close(ours, stock, rtol=1e-2, atol=1e-3)

@@ -53,11 +53,11 @@ void run(const Problem& problem, DLDevice device) {
   }
 }
 
-void conclude(const Problem& problem, DLDevice device) {
+void run_epilogue(const Problem& problem, DLDevice device) {
   if (is_host(device)) {
-    cpu::conclude(problem, torch_api().threads);
+    cpu::run_epilogue(problem, torch_api().threads);
   } else if constexpr (kHasCuda) {
-    on_gpu(device, [&](const cuda::Context& context) { cuda::conclude(problem, context); });
+    on_gpu(device, [&](const cuda::Context& context) { cuda::run_epilogue(problem, context); });
   }
 }
 

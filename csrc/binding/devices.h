@@ -11,7 +11,7 @@ bool has_kernels(DLDevice device);
 bool is_host(DLDevice device);
 
 void run(const Problem& problem, DLDevice device);
-void conclude(const Problem& problem, DLDevice device);
+void run_epilogue(const Problem& problem, DLDevice device);
 
 // Adds what Python may ask of the backends.
 void describe_backends(py::module_& module);

@@ -17,6 +17,7 @@ Running read_running_fields(Request& request, bool training, bool update) {
   if (!running.mean.data != !running.variance.data || (!training && !running.mean.data)) {
     throw Refusal("running_mean or running_var is missing");
   }
+  running.dtype = request.problem.parameter_dtype;
   if (!training) return running;
   running.counter = request.counter();
   running.update = update && (running.mean.data || running.counter);
@@ -33,9 +34,9 @@ Problem reduction_only(Problem problem) {
   return problem;
 }
 
-// Settles what was reduced, here or on every rank, and then normalizes with the result.
-void settle_and_apply(Problem problem, DLDevice device) {
-  conclude(problem, device);
+// Runs the epilogue on what was reduced, here or on every rank, and normalizes with the result.
+void update_and_apply(Problem problem, DLDevice device) {
+  run_epilogue(problem, device);
   problem.source = Source::kStored;
   run(problem, device);
 }
@@ -60,12 +61,12 @@ void forward(py::handle input, py::handle weight, py::handle bias, py::handle re
   if (!training) {
     run(problem, device);
   } else if (problem.rank_statistics) {
-    settle_and_apply(problem, device);
+    update_and_apply(problem, device);
   } else if (!problem.applies()) {
     run(reduction_only(problem), device);
   } else if (problem.running.stand_in_for_singles && (ends_in_single || problem.masked())) {
     run(reduction_only(problem), device);
-    settle_and_apply(problem, device);
+    update_and_apply(problem, device);
   } else if (ends_in_single && !problem.masked()) {
     throw Refusal("a batch has only one value a channel");
   } else {

@@ -140,12 +140,9 @@ void Request::set_groups() {
 void Request::set_activation() {
   const py::handle name = field(kActivationField);
   if (name.is_none()) return;
-  constexpr std::pair<const char*, Activation> kNames[] = {{"relu", Activation::kRelu},
-                                                           {"relu6", Activation::kRelu6},
-                                                           {"leaky_relu", Activation::kLeakyRelu},
-                                                           {"silu", Activation::kSilu},
-                                                           {"gelu", Activation::kGelu},
-                                                           {"relu_first", Activation::kReluFirst}};
+#define BN_ENTRY(Name, text, kind) {text, Activation::k##Name},
+  constexpr std::pair<const char*, Activation> kNames[] = {BN_ACTIVATIONS(BN_ENTRY)};
+#undef BN_ENTRY
   for (const auto& [known, activation] : kNames) {
     if (PyUnicode_Check(name.ptr()) && PyUnicode_CompareWithASCIIString(name.ptr(), known) == 0) {
       problem.activation = activation;

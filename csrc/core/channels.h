@@ -57,14 +57,13 @@ BN_INLINE void write_channels(Series series, Dtype dtype, Strip strip,
   });
 }
 
-// A table is (groups, rows, channels). One of three rows starts with the count; one of two has
-// none.
+// A table in memory is (groups, kRows, channels). With kRows = 2 it leaves out the counts.
 template <int kRows, int K>
 BN_INLINE void read_table(const double* table, Index channels, Strip strip,
                           Totals<K>& __restrict__ totals) {
   const double* last = table + ((strip.group + 1) * kRows - 1) * channels + strip.first;
   for (int i = 0; i < strip.size; ++i) {
-    totals.set(i, {kRows == 3 ? last[i - 2 * channels] : 0.0, last[i - channels], last[i]});
+    totals.set(i, Sums{kRows == 3 ? last[i - 2 * channels] : 0.0, last[i - channels], last[i]});
   }
 }
 
@@ -73,17 +72,18 @@ BN_INLINE void write_table(double* table, Index channels, Strip strip,
                            const Totals<K>& __restrict__ totals) {
   double* last = table + ((strip.group + 1) * kRows - 1) * channels + strip.first;
   for (int i = 0; i < strip.size; ++i) {
-    if (kRows == 3) last[i - 2 * channels] = totals.count[i];
-    last[i - channels] = totals.first[i];
-    last[i] = totals.second[i];
+    if (kRows == 3) last[i - 2 * channels] = totals.rows[0][i];
+    last[i - channels] = totals.rows[1][i];
+    last[i] = totals.rows[2][i];
   }
 }
 
 template <int K>
 BN_INLINE void read_running(const Problem& problem, Strip strip, Totals<K>& statistics) {
-  for (int i = 0; i < strip.size; ++i) statistics.count[i] = 0;
-  read_channels(problem.running.mean, problem.parameter_dtype, strip, 0, statistics.first);
-  read_channels(problem.running.variance, problem.parameter_dtype, strip, 1, statistics.second);
+  for (int i = 0; i < strip.size; ++i) statistics.rows[kCountRow][i] = 0;
+  read_channels(problem.running.mean, problem.running.dtype, strip, 0, statistics.rows[kMeanRow]);
+  read_channels(problem.running.variance, problem.running.dtype, strip, 1,
+                statistics.rows[kVarianceRow]);
 }
 
 }  // namespace bn

@@ -1,4 +1,4 @@
-// Finalizing: from a strip's totals to the coefficients that are applied to its elements.
+// From a strip's totals to the coefficients that are applied to its elements.
 #pragma once
 
 #include "core/channels.h"
@@ -28,8 +28,8 @@ BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip,
   read_channels(problem.bias, problem.parameter_dtype, strip, 0, bias);
   const double eps = problem.eps;
   for (int i = 0; i < strip.size; ++i) {
-    const double mean = statistics.first[i];
-    const double scale = weight[i] / sqrt(statistics.second[i] + eps);
+    const double mean = statistics.statistics(i).mean;
+    const double scale = weight[i] / sqrt(statistics.statistics(i).variance + eps);
     coefficients[kCenter][i] = T(mean);
     coefficients[kScale][i] = T(scale);
     coefficients[kShift][i] = T(bias[i] - (mean - T(mean)) * scale);
@@ -38,11 +38,12 @@ BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip,
 
 // The sum of gradient * (input - mean), from the sums about the rounded mean.
 template <class T>
-BN_INLINE double covariance_sum(Total statistics, Total sums) {
-  return sums.second - (statistics.first - T(statistics.first)) * sums.first;
+BN_INLINE double covariance_sum(Statistics batch, Sums sums) {
+  return sums.products - (batch.mean - T(batch.mean)) * sums.terms;
 }
 
-// Backward starts here: its reduction already needs the center, and the rest for an activation.
+// Reads forward's statistics and computes its coefficients again. Backward's reduction needs the
+// center, and under an activation the scale and shift too.
 template <class T, int K>
 BN_INLINE void recall_forward(const Problem& problem, Strip strip, Totals<K>& statistics,
                               Coefficients<T, K>& coefficients) {
@@ -50,22 +51,22 @@ BN_INLINE void recall_forward(const Problem& problem, Strip strip, Totals<K>& st
   normalizing_coefficients(problem, strip, statistics, coefficients);
 }
 
-// Takes a strip's merged totals; those of forward become the statistics. Of several workers that
-// hold them, only one `stores`.
+// Takes a strip's merged totals; those of forward become the statistics. Several threads may
+// hold the same totals, and `stores` is true for the one that writes them to memory.
 template <bool kBackward, int K>
 BN_INLINE void record_totals(const Problem& problem, Strip strip, bool stores, Totals<K>& totals) {
   if constexpr (kBackward) {
     if (stores) write_table<2>(problem.gradient_sums, problem.channels, strip, totals);
   } else {
-    for (int i = 0; i < strip.size; ++i) totals.set(i, moments_to_statistics(totals.get(i)));
+    for (int i = 0; i < strip.size; ++i) totals.set(i, to_statistics(totals.moments(i)));
     if (stores) write_table<3>(problem.statistics, problem.channels, strip, totals);
   }
 }
 
 // `totals` holds the merged moments if the problem reduces, and becomes the statistics.
 template <class T, int K>
-BN_INLINE void finalize_forward(const Problem& problem, Strip strip, bool stores, Totals<K>& totals,
-                                Coefficients<T, K>& coefficients) {
+BN_INLINE void forward_coefficients(const Problem& problem, Strip strip, bool stores,
+                                    Totals<K>& totals, Coefficients<T, K>& coefficients) {
   if (problem.source == Source::kBatch) {
     record_totals<false>(problem, strip, stores, totals);
   } else if (problem.source == Source::kRunning) {
@@ -80,26 +81,27 @@ BN_INLINE void finalize_forward(const Problem& problem, Strip strip, bool stores
 
 // Adds slope, offset and gain to what `recall_forward` gave.
 template <class T, int K>
-BN_INLINE void finalize_backward(const Problem& problem, Strip strip, bool stores,
-                                 const Totals<K>& statistics, Totals<K>& sums,
-                                 Coefficients<T, K>& __restrict__ coefficients) {
+BN_INLINE void backward_coefficients(const Problem& problem, Strip strip, bool stores,
+                                     const Totals<K>& statistics, Totals<K>& sums,
+                                     Coefficients<T, K>& __restrict__ coefficients) {
   if (problem.source == Source::kBatch) {
     record_totals<true>(problem, strip, stores, sums);
   } else if (problem.source == Source::kStored) {
     read_table<2>(problem.gradient_sums, problem.channels, strip, sums);
   } else {
-    for (int i = 0; i < strip.size; ++i) sums.set(i, {});
+    for (int i = 0; i < strip.size; ++i) sums.set(i, Sums{});
   }
   const double eps = problem.eps;
   for (int i = 0; i < strip.size; ++i) {
-    const Total batch = statistics.get(i);
-    const double spread = batch.second + eps;
+    const Statistics batch = statistics.statistics(i);
+    const Sums own = sums.sums(i);
+    const double spread = batch.variance + eps;
     const double share = -1 / (larger(batch.count, 1.0) * spread);
-    // Of two values, the slope cancels all of the gradient but a fraction that rounding would
-    // drown.
+    // With two values the general formula subtracts nearly equal terms. Its exact value is
+    // (gradient - mean(gradient)) * scale * eps / (variance + eps).
     const bool pair = batch.count == 2;
-    const double slope = pair ? 0.0 : covariance_sum<T>(batch, sums.get(i)) * share;
-    const double offset = sums.first[i] * (spread * share) - slope * (batch.first - T(batch.first));
+    const double slope = pair ? 0.0 : covariance_sum<T>(batch, own) * share;
+    const double offset = own.terms * (spread * share) - slope * (batch.mean - T(batch.mean));
     coefficients[kSlope][i] = T(batch.count > 0 ? slope : 0.0);
     coefficients[kOffset][i] = T(batch.count > 0 ? offset : 0.0);
     coefficients[kGain][i] = T(coefficients[kScale][i] * (pair ? -2 * eps * share : 1.0));

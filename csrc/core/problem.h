@@ -1,10 +1,10 @@
 // One call, as the binding hands it to a backend. Everything in it has been checked.
 //
-// Both directions have one skeleton: reduce the elements to a few numbers a channel, finalize
+// Both directions have one skeleton: reduce the elements to a few numbers a channel, turn
 // those into coefficients, and apply the coefficients to each element.
 #pragma once
 
-#include "core/scalar.h"
+#include "core/activations.h"
 
 namespace bn {
 
@@ -23,10 +23,8 @@ struct Series {
 // Backward writes the input's gradient to kOutput. The mask is bytes, with channel stride 0.
 enum Operand { kInput, kResidual, kGradOutput, kMask, kOutput, kGradResidual, kOperandCount };
 
-// All but kReluFirst follow the normalization.
-enum class Activation { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu, kReluFirst };
-
-// The activation that has a bearing on the sums.
+// The activation that reducing must evaluate. Forward sums the input, so only one before the
+// normalization matters there.
 BN_INLINE constexpr Activation while_reducing(Activation activation, bool backward) {
   return backward || activation == Activation::kReluFirst ? activation : Activation::kNone;
 }
@@ -40,6 +38,7 @@ enum class Source {
 
 struct Running {
   Series mean, variance;
+  Dtype dtype;
   int64_t* counter;
   double momentum;
   bool cumulative;            // weigh each batch by 1 / counter, in place of momentum
@@ -52,7 +51,8 @@ struct Problem {
   Source source;
   Index samples, channels, length;
   Index groups, group_samples;  // ghost batches; the last may be shorter
-  Dtype dtype, parameter_dtype;
+  Dtype dtype;                  // of the operands
+  Dtype parameter_dtype;        // of the weight, the bias and their gradients
   View operands[kOperandCount];
   Series lengths;  // int64; stands in for the mask
   Series weight, bias, grad_weight, grad_bias;
@@ -65,7 +65,7 @@ struct Problem {
   double* statistics;
   // (groups, 2, channels): the sums of the gradient, and of its product with the centered input.
   double* gradient_sums;
-  // (ranks, 3, channels): the statistics of every process, for settling to merge.
+  // (ranks, 3, channels): the statistics of every process, for the epilogue to merge.
   const double* rank_statistics;
   Index ranks;
 
@@ -76,8 +76,8 @@ struct Problem {
   BN_INLINE bool has_extras() const {
     return masked() || has(kResidual) || has(kGradResidual) || activation != Activation::kNone;
   }
-  // Whether reducing is followed by a step over all groups: see core/conclude.h.
-  BN_INLINE bool concludes() const {
+  // Whether reducing is followed by a step over all groups: see core/epilogue.h.
+  BN_INLINE bool has_epilogue() const {
     return reduces() && (backward ? grad_weight.data || grad_bias.data : running.update);
   }
   // Whether an operand keeps its channels closer together than its positions.
@@ -97,7 +97,7 @@ struct Problem {
   }
 };
 
-// Neighbouring channels of one group: the unit that is reduced, finalized and applied together.
+// Neighbouring channels of one group: the unit that is reduced and applied together.
 struct Strip {
   Index group, first;
   int size;

@@ -1,6 +1,7 @@
 // The element types, and scalar arithmetic that host and device code share.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -53,13 +54,6 @@ BN_INLINE auto with_storage_type(Dtype dtype, Body body) {
 
 BN_INLINE int size_of(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
-}
-
-BN_INLINE double largest_finite(Dtype dtype) {
-  return dtype == Dtype::kFloat16    ? 65504.0
-         : dtype == Dtype::kBFloat16 ? 0x1.fep127
-         : dtype == Dtype::kFloat32  ? 0x1.fffffep127
-                                     : 0x1.fffffffffffffp1023;
 }
 
 template <class T>

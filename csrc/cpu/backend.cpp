@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 
-#include "core/conclude.h"
+#include "core/epilogue.h"
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 
@@ -49,7 +50,7 @@ void divide(const ThreadPool& pool, Index tasks, Index threads, Body body) {
     (*static_cast<decltype(run_shares)*>(context))(begin, end);
   };
   if (pool.parallel_for(0, threads, 1, trampoline, &run_shares) != 0) {
-    throw std::runtime_error("bn_ext: a CPU worker thread failed");
+    throw std::runtime_error("bn_ext: a CPU thread failed");
   }
 }
 
@@ -132,14 +133,14 @@ void run(Problem problem, const ThreadPool& pool) {
   prefer_huge_pages(problem, kOutput);
   prefer_huge_pages(problem, kGradResidual);
 
-  const bool concludes = problem.concludes();
+  const bool has_epilogue = problem.has_epilogue();
   const Job job{problem, plan, partials.get()};
   const auto run_phase = [&](auto phase, Index tasks) {
     divide(pool, tasks, plan.threads,
            [&](Range own) { phase(job, own, thread_scratch(kernels.scratch_bytes)); });
   };
   if (plan.whole_strips) {
-    run_phase(kernels.finish_strips, strips);
+    run_phase(kernels.run_whole_strips, strips);
   } else {
     if (problem.reduces()) {
       run_phase(kernels.reduce_slabs, strips * plan.slabs);
@@ -148,14 +149,18 @@ void run(Problem problem, const ThreadPool& pool) {
     }
     if (problem.applies()) run_phase(kernels.apply_slabs, strips * plan.slabs);
   }
-  if (concludes) conclude(problem, pool);
+  if (has_epilogue) run_epilogue(problem, pool);
 }
 
-void conclude(const Problem& problem, const ThreadPool& pool) {
+void run_epilogue(const Problem& problem, const ThreadPool& pool) {
   const Kernels& kernels = *chosen_kernels;
+  // Several Python threads may train one layer, and none of their updates may be lost.
+  static std::mutex updating;
+  std::unique_lock lock(updating, std::defer_lock);
+  if (problem.running.update) lock.lock();
   int64_t counter = 0;
   divide_channels(pool, problem, 1, [&](Range channels) {
-    const int64_t after = kernels.conclude(problem, channels);
+    const int64_t after = kernels.run_epilogue(problem, channels);
     if (channels.begin == 0) counter = after;
   });
   write_counter(problem.running, counter);

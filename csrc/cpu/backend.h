@@ -22,6 +22,6 @@ void use_instruction_set(const std::string& name);
 
 Plan plan_for(const Problem& problem, int max_threads);
 void run(Problem problem, const ThreadPool& pool);
-void conclude(const Problem& problem, const ThreadPool& pool);
+void run_epilogue(const Problem& problem, const ThreadPool& pool);
 
 }  // namespace bn::cpu

@@ -3,8 +3,8 @@
 
 #include <new>
 
-#include "core/conclude.h"
-#include "cpu/worker.h"
+#include "core/epilogue.h"
+#include "cpu/strip_task.h"
 
 #define BN_QUOTE(name) #name
 #define BN_NAME(name) BN_QUOTE(name)
@@ -22,48 +22,48 @@ auto with_pass(const Problem& problem, Body body) {
 }
 
 template <class Body>
-void with_worker(const Job& job, void* scratch, Body body) {
+void with_task(const Job& job, void* scratch, Body body) {
   with_pass(job.problem, [&](auto type, auto backward) {
-    body(*new (scratch) Worker<decltype(type), decltype(backward)::value>(job.problem, job.plan));
+    body(*new (scratch)
+             StripTask<decltype(type), decltype(backward)::value>(job.problem, job.plan));
   });
 }
 
-// Calls body(worker, slabs) for each strip that `slabs` reaches into.
+// Calls body(task, slabs) for each strip that `slabs` reaches into.
 template <class Body>
 void for_each_strip(const Job& job, Range slabs, void* scratch, Body body) {
-  with_worker(job, scratch, [&](auto& worker) {
+  with_task(job, scratch, [&](auto& task) {
     const Index strips = job.problem.groups * job.plan.strips;
     for (Index strip = 0; strip < strips; ++strip) {
       const Range own{ceil_div(slabs.begin - strip, strips), ceil_div(slabs.end - strip, strips)};
       if (own.size() == 0) continue;
-      worker.begin(strip);
-      body(worker, own);
+      task.begin(strip);
+      body(task, own);
     }
   });
 }
 
-void finish_strips(const Job& job, Range strips, void* scratch) {
-  with_worker(job, scratch, [&](auto& worker) {
+void run_whole_strips(const Job& job, Range strips, void* scratch) {
+  with_task(job, scratch, [&](auto& task) {
     for (Index strip = strips.begin; strip < strips.end; ++strip) {
-      worker.begin(strip);
-      if (job.problem.reduces()) worker.reduce_strip();
-      worker.finalize(true);
-      worker.apply({0, job.plan.slabs});
+      task.begin(strip);
+      if (job.problem.reduces()) task.reduce_strip();
+      task.compute_coefficients(true);
+      task.apply({0, job.plan.slabs});
     }
   });
 }
 
 void reduce_slabs(const Job& job, Range slabs, void* scratch) {
-  for_each_strip(job, slabs, scratch, [&](auto& worker, Range own) {
-    for (Index slab = own.begin; slab < own.end; ++slab)
-      worker.reduce_slab_into(slab, job.partials);
+  for_each_strip(job, slabs, scratch, [&](auto& task, Range own) {
+    for (Index slab = own.begin; slab < own.end; ++slab) task.reduce_slab_into(slab, job.partials);
   });
 }
 
 void apply_slabs(const Job& job, Range slabs, void* scratch) {
-  for_each_strip(job, slabs, scratch, [&](auto& worker, Range own) {
-    worker.finalize(own.begin == 0);
-    worker.apply(own);
+  for_each_strip(job, slabs, scratch, [&](auto& task, Range own) {
+    task.compute_coefficients(own.begin == 0);
+    task.apply(own);
   });
 }
 
@@ -95,12 +95,12 @@ void merge_slabs(const Job& job, Range channels) {
   });
 }
 
-int64_t conclude(const Problem& problem, Range channels) {
+int64_t run_epilogue(const Problem& problem, Range channels) {
   return with_pass(problem, [&](auto type, auto backward) {
     const int64_t before = read_counter(problem.running);
     int64_t after = before;
     for_each_block(channels, [&](Strip strip) {
-      after = conclude_strip<decltype(type), backward, kBlock>(problem, strip, before);
+      after = strip_epilogue<decltype(type), backward, kBlock>(problem, strip, before);
     });
     return after;
   });
@@ -108,8 +108,8 @@ int64_t conclude(const Problem& problem, Range channels) {
 
 }  // namespace
 
-const Kernels kKernels{BN_NAME(BN_ISA), kVectorBytes, sizeof(Worker<double, true>),
-                       finish_strips,   reduce_slabs, apply_slabs,
-                       merge_slabs,     conclude};
+const Kernels kKernels{BN_NAME(BN_ISA),  kVectorBytes, sizeof(StripTask<double, true>),
+                       run_whole_strips, reduce_slabs, apply_slabs,
+                       merge_slabs,      run_epilogue};
 
 }  // namespace bn::cpu::BN_ISA

@@ -17,13 +17,13 @@ struct Kernels {
   int vector_bytes;
   size_t scratch_bytes;  // what a thread's `scratch` must hold, aligned to 64 bytes
   // Strips are numbered through all groups, and slabs first by their place in the strip.
-  void (*finish_strips)(const Job&, Range strips, void* scratch);
+  void (*run_whole_strips)(const Job&, Range strips, void* scratch);
   void (*reduce_slabs)(const Job&, Range slabs, void* scratch);
   void (*apply_slabs)(const Job&, Range slabs, void* scratch);
   // Leaves the totals where Source::kStored finds them.
   void (*merge_slabs)(const Job&, Range channels);
   // Returns the counter's new value.
-  int64_t (*conclude)(const Problem&, Range channels);
+  int64_t (*run_epilogue)(const Problem&, Range channels);
 };
 
 namespace portable {

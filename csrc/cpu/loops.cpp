@@ -39,10 +39,10 @@ void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, T
         const auto k = of_columns(coefficients, column);
         VectorSums<T> block = VectorSums<T>::none();
         for (int i = 0; i < rows; ++i) pass.accumulate(row + i, column, extent, k, block);
-        block.add({load<T>(sums.count + column), load<T>(sums.first + column),
-                   load<T>(sums.second + column)});
-        store<T>(sums.first + column, block.first);
-        store<T>(sums.second + column, block.second);
+        block.add({load<T>(sums.count + column), load<T>(sums.terms + column),
+                   load<T>(sums.products + column)});
+        store<T>(sums.terms + column, block.terms);
+        store<T>(sums.products + column, block.products);
         if (P::kCounts) store<T>(sums.count + column, block.count);
       }
     });
@@ -84,8 +84,8 @@ void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, Ti
       });
     }
     if (P::kCounts) sums.count[channel] = sum_lanes<T>(total.count);
-    sums.first[channel] = sum_lanes<T>(total.first);
-    sums.second[channel] = sum_lanes<T>(total.second);
+    sums.terms[channel] = sum_lanes<T>(total.terms);
+    sums.products[channel] = sum_lanes<T>(total.products);
   }
 }
 

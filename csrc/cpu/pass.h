@@ -11,13 +11,13 @@ namespace bn::cpu::BN_ISA {
 
 template <class T>
 struct VectorSums {
-  Vector<T> count, first, second;
+  Vector<T> count, terms, products;
 
   // Adding to negative zero changes nothing, so the compiler can leave that addition out.
   static BN_INLINE VectorSums none() { return {-Vector<T>{}, -Vector<T>{}, -Vector<T>{}}; }
 
   BN_INLINE void add(const VectorSums& more) {
-    *this = {count + more.count, first + more.first, second + more.second};
+    *this = {count + more.count, terms + more.terms, products + more.products};
   }
 };
 
@@ -65,8 +65,8 @@ class Pass {
     if (kExtras && kBackward && data_[kGradResidual]) {
       store<S>(at(kGradResidual, row, column), term, extent);
     }
-    sums.first += term;
-    sums.second = Math::mul_add(term, deviation, sums.second);
+    sums.terms += term;
+    sums.products = Math::mul_add(term, deviation, sums.products);
   }
 
   // Takes neighbouring vectors, each with its factors.

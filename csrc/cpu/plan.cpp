@@ -27,7 +27,7 @@ constexpr Index kMaxTasks = 512;
 constexpr Index kSlabValues = 192;
 // And this many elements, since its totals have to travel between cores.
 constexpr Index kSlabElements = 96 << 10;
-// One contested row costs as much as merging this many channels.
+// A row whose cache lines two threads both write costs as much as merging this many channels.
 constexpr Index kContestedChannels = 16;
 // An input this large may still be in the last-level cache.
 constexpr Index kCachedBytes = 16 << 20;
@@ -51,21 +51,23 @@ Layout choose_layout(const Problem& problem, int lanes) {
   return short_runs ? Layout::kSampleRows : Layout::kPlanes;
 }
 
-// Backward's reduction has the gradient of the normalized value at hand. Left in an output, it
-// spares the second pass an activation, a residual or a transposition.
+// Whether backward's first pass stores the gradient of the normalized value in an output. The
+// second pass then reads that, and repeats no activation, residual or transposition.
 bool relays_gradient(const Problem& problem) {
   if (!problem.backward || !problem.reduces() || !problem.has(kOutput)) return false;
   if (problem.activation == Activation::kReluFirst) return false;
   const bool is_half = size_of(problem.dtype) == 2;
-  if (is_half && problem.activation > Activation::kRelu6) return false;  // it would be rounded
-  if (problem.has(kGradResidual) || problem.activation >= Activation::kSilu ||
+  const Derivative derivative = derivative_of(problem.activation);
+  // Storing it in half precision would round it twice.
+  if (is_half && derivative != Derivative::kGate) return false;
+  if (problem.has(kGradResidual) || derivative == Derivative::kCostly ||
       problem.channels_last(kGradOutput) != problem.channels_last(kInput)) {
     return true;
   }
   // A bare ReLU has loops of its own, which are faster still.
   if (problem.activation == Activation::kRelu && !problem.masked() && !problem.has(kResidual))
     return false;
-  // A cheap activation repays only a cheap store.
+  // For a cheap activation, the extra store pays only if it goes to memory that is in cache.
   const bool in_place = problem.operands[kOutput].data == problem.operands[kGradOutput].data;
   return problem.activation != Activation::kNone && (in_place || (!is_half && is_cached(problem)));
 }
@@ -206,7 +208,8 @@ class Tiler {
   const Index capacity_;
 };
 
-// A power of two while they are few, and of equally many tiles where a thread may get just one.
+// Up to 16 slabs are rounded to a power of two, which threads can share evenly. If that leaves a
+// slab fewer than two tiles, each tile is a slab, so that all have the same size.
 Index count_slabs(const Problem& problem, Index tiles, Index strips) {
   const Index by_size = ceil_div(problem.elements(), strips * kSlabElements);
   Index slabs = std::min(
@@ -233,8 +236,8 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
   const auto units = [&] { return problem.groups * ceil_div(problem.channels, strip_channels); };
   plan.slabs = count_slabs(problem, plan.reduce.tiles, units());
 
-  // From here on the thread count has a say. A channel's sums do not depend on its neighbours, so
-  // narrower strips give more tasks and the same bits.
+  // Only what follows depends on the thread count. A channel's sums do not depend on its
+  // neighbours, so narrower strips give more tasks and the same bits.
   plan.threads = int(std::clamp<Index>(problem.elements() / kThreadElements, 1, max_threads));
   if (plan.reduce.fold == 1 && plan.apply.fold == 1) {
     const Index widest = strip_channels;

@@ -31,7 +31,7 @@ using TileCoefficients = Coefficients<T, kColumnSlots>;
 
 template <class T>
 struct TileSums {
-  T count[kColumnSlots], first[kColumnSlots], second[kColumnSlots];
+  T count[kColumnSlots], terms[kColumnSlots], products[kColumnSlots];
 };
 
 template <class T>

@@ -106,16 +106,16 @@ void run(const Problem& problem, const Context& context) {
     }
     try_launch(kernel, launch, context);
   }
-  if (problem.concludes() && !plan.concludes) conclude(launch.problem, context);
+  if (problem.has_epilogue() && !plan.runs_epilogue) run_epilogue(launch.problem, context);
 }
 
-void conclude(const Problem& problem, const Context& context) {
+void run_epilogue(const Problem& problem, const Context& context) {
   const DeviceGuard guard(context.device);
   Launch launch{problem, {}, Stage::kWhole, nullptr};
   const int most_threads = smaller(kMaxThreads, limits_of(context.device).block_threads);
   launch.plan.blocks = 1;
   launch.plan.threads = int(smaller<Index>(round_up(problem.channels, kWarpThreads), most_threads));
-  try_launch(select_concluding_kernel(problem), launch, context);
+  try_launch(select_epilogue_kernel(problem), launch, context);
 }
 
 }  // namespace bn::cuda

@@ -15,6 +15,6 @@ struct Context {
 };
 
 void run(const Problem& problem, const Context& context);
-void conclude(const Problem& problem, const Context& context);
+void run_epilogue(const Problem& problem, const Context& context);
 
 }  // namespace bn::cuda

@@ -1,7 +1,7 @@
-// One block's steps on its slab of a strip: reduce, finalize, apply.
+// One block's steps on its slab of a strip: reduce, compute the coefficients, apply.
 #pragma once
 
-#include "core/conclude.h"
+#include "core/epilogue.h"
 #include "cuda/launch.h"
 #include "cuda/pass.cuh"
 
@@ -14,6 +14,8 @@ static_assert(kTileSteps < 256, "a lane's count is one byte");
 template <class P>
 class Block {
  public:
+  using Total = bn::Total<P::kBackward>;
+
   BN_DEVICE Block(const Launch& launch, Strip strip, int slab)
       : launch_(launch),
         problem_(launch.problem),
@@ -34,7 +36,7 @@ class Block {
     Total total{};
     for (Index begin = 0; begin < plan_.slab_steps; begin += kTileSteps) {
       const Index end = smaller(begin + kTileSteps, plan_.slab_steps);
-      Total sums;
+      Sums sums;
       // Forward starts about zero, and moves the centers only if the data asks for it.
       for (int attempt = 1;; ++attempt) {
         sums = sum_tile(begin, end, attempt > 1, factors);
@@ -44,8 +46,11 @@ class Block {
         if (off_center) own[kCenter][0] = tile_mean(own[kCenter][0], sums);
         distribute<1>(own, factors);
       }
-      if (team_.leads()) {
-        total = merge<kBackward>(total, kBackward ? sums : tile_moments(own[kCenter][0], sums));
+      if (!team_.leads()) continue;
+      if constexpr (kBackward) {
+        total = merge(total, sums);
+      } else {
+        total = merge(total, tile_moments(own[kCenter][0], sums));
       }
     }
     return total;
@@ -62,7 +67,7 @@ class Block {
     return team_.merge_slabs<kBackward>(launch_.partials, problem_.channels);
   }
 
-  BN_DEVICE void finish(Total total) const {
+  BN_DEVICE void apply_total(Total total) const {
     Coefficients<T, 1> own{};
     const Strip channel = team_.own_strip();
     if (team_.leads()) {
@@ -70,9 +75,9 @@ class Block {
       totals.set(0, total);
       if constexpr (kBackward) {
         recall_forward(problem_, channel, statistics, own);
-        finalize_backward(problem_, channel, slab_ == 0, statistics, totals, own);
+        backward_coefficients(problem_, channel, slab_ == 0, statistics, totals, own);
       } else {
-        finalize_forward(problem_, channel, slab_ == 0, totals, own);
+        forward_coefficients(problem_, channel, slab_ == 0, totals, own);
       }
     }
     if (problem_.applies()) {
@@ -80,9 +85,9 @@ class Block {
       distribute<kBackward ? kCoefficientCount : kSlope>(own, factors);
       apply(factors);
     }
-    if (plan_.concludes && slab_ == 0 && team_.leads()) {
+    if (plan_.runs_epilogue && slab_ == 0 && team_.leads()) {
       const int64_t counter = problem_.running.cumulative ? read_counter(problem_.running) : 0;
-      conclude_strip<T, kBackward, 1>(problem_, channel, counter);
+      strip_epilogue<T, kBackward, 1>(problem_, channel, counter);
     }
   }
 
@@ -112,7 +117,7 @@ class Block {
     __syncthreads();
   }
 
-  BN_DEVICE Total sum_tile(Index begin, Index end, bool seen, const Factors& factors) const {
+  BN_DEVICE Sums sum_tile(Index begin, Index end, bool seen, const Factors& factors) const {
     typename P::Sums sums{};
 #pragma unroll 1
     for (Index step = begin; step < end; step += kBatch) {
@@ -128,8 +133,8 @@ class Block {
     const SumGrid grid = pass_.walk().sum_grid();
     T counts[P::kSlots] = {};
     sums.read_counts(counts);
-    return {kBackward ? 0.0 : team_.add_up(counts, grid), team_.add_up(sums.first, grid),
-            team_.add_up(sums.second, grid)};
+    return {kBackward ? 0.0 : team_.add_up(counts, grid), team_.add_up(sums.terms, grid),
+            team_.add_up(sums.products, grid)};
   }
 
   // Backwards, because the steps that did not fit on chip came last and may still be in L2.

@@ -26,17 +26,17 @@ __global__ void __launch_bounds__(P::kThreads, 1)
     const int size = int(smaller<Index>(plan.strip_channels, problem.channels - first));
     const Block<P> block(launch, {group, first, size}, int(slab));
 
-    Total total{};
+    Total<P::kBackward> total{};
     if (busy && problem.reduces() && launch.stage != Stage::kFromPartials) {
       total = block.reduce();
       if (shares_strips) block.publish(total);
     }
     if (launch.stage == Stage::kUpToPartials) continue;
     if (shares_strips && plan.cooperative) cooperative_groups::this_grid().sync();
-    if (busy) block.finish(shares_strips ? block.merge_slabs() : total);
+    if (busy) block.apply_total(shares_strips ? block.merge_slabs() : total);
   }
 
-  if (!P::kBackward && plan.concludes && launch.stage != Stage::kUpToPartials) {
+  if (!P::kBackward && plan.runs_epilogue && launch.stage != Stage::kUpToPartials) {
     if (problem.running.cumulative && plan.cooperative) cooperative_groups::this_grid().sync();
     __syncthreads();
     if (blockIdx.x == 0 && threadIdx.x == 0) {

@@ -21,6 +21,6 @@ using Kernel = void (*)(Launch);
 template <class S>
 Kernel select_kernel(const Problem& problem, const Plan& plan);
 
-Kernel select_concluding_kernel(const Problem& problem);
+Kernel select_epilogue_kernel(const Problem& problem);
 
 }  // namespace bn::cuda

@@ -57,7 +57,7 @@ class Pass {
   };
 
   struct Sums {
-    T first[kSlots], second[kSlots];
+    T terms[kSlots], products[kSlots];
     unsigned counts[ceil_div(kLanes, 4)];  // a byte for each lane
 
     BN_DEVICE void count(unsigned lanes) {
@@ -192,8 +192,8 @@ class Pass {
       const T deviation = value - factors[slot].center;
       const T term = kBackward ? gradient(inputs, lane, deviation, factors[slot]) : deviation;
       if (valid >> lane & 1) {
-        sums.first[slot] += term;
-        sums.second[slot] = std::fma(term, deviation, sums.second[slot]);
+        sums.terms[slot] += term;
+        sums.products[slot] = std::fma(term, deviation, sums.products[slot]);
       }
     }
   }

@@ -210,15 +210,15 @@ Plan make_plan(const Problem& problem, const Limits& limits, bool may_cooperate)
   Planner planner(problem, limits);
   Plan plan = planner.choose();
   const bool shares_strips = problem.reduces() && plan.slabs > 1;
-  plan.concludes = problem.concludes() && problem.groups == 1;
+  plan.runs_epilogue = problem.has_epilogue() && problem.groups == 1;
   // Every block must read the counter before one writes it.
-  const bool shares_counter = plan.concludes && problem.running.cumulative && plan.tasks > 1;
+  const bool shares_counter = plan.runs_epilogue && problem.running.cumulative && plan.tasks > 1;
   plan.cooperative = may_cooperate && (shares_strips || shares_counter);
   Index most_blocks = std::numeric_limits<int>::max();
   if (plan.cooperative) {
     most_blocks = planner.resident_blocks() / plan.slabs * plan.slabs;
   } else {
-    if (shares_counter) plan.concludes = false;
+    if (shares_counter) plan.runs_epilogue = false;
     if (shares_strips) plan.cached_steps = 0;
   }
   plan.blocks = int(std::min(plan.tasks, most_blocks));

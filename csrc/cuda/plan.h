@@ -58,7 +58,7 @@ struct Plan {
   Divisor per_unit, per_group;  // slabs and strips
   int blocks;
   bool cooperative;
-  bool concludes;  // the launch also runs core/conclude.h
+  bool runs_epilogue;  // the launch also runs core/epilogue.h
 };
 
 // Without `may_cooperate`, the same work in a form for plain launches. The sums keep their order.

@@ -47,16 +47,17 @@ class Team {
 
   // The slabs' totals of the team's channel, merged in a fixed order. Right for the leader.
   template <bool kBackward>
-  BN_DEVICE Total merge_slabs(const double* partials, Index channels) const {
-    Total total{};
+  BN_DEVICE Total<kBackward> merge_slabs(const double* partials, Index channels) const {
+    Total<kBackward> total{};
     for (int slab = member(); has_channel() && slab < plan_.slabs; slab += plan_.team) {
       Totals<1> part;
       read_table<3>(partials, channels, partial_strip(slab), part);
-      total = merge<kBackward>(total, part.get(0));
+      total = merge(total, part.get<Total<kBackward>>(0));
     }
     for (int distance = 1; distance < plan_.team; distance *= 2) {
-      total = merge<kBackward>(total, {across(total.count, distance), across(total.first, distance),
-                                       across(total.second, distance)});
+      const auto [count, linear, quadratic] = total;
+      total = merge(
+          total, {across(count, distance), across(linear, distance), across(quadratic, distance)});
     }
     return total;
   }

@@ -51,8 +51,8 @@ void run(const Problem& problem, DLDevice device) {
   on_simulator(device, [&](const cuda::Context& context) { cuda::run(problem, context); });
 }
 
-void conclude(const Problem& problem, DLDevice device) {
-  on_simulator(device, [&](const cuda::Context& context) { cuda::conclude(problem, context); });
+void run_epilogue(const Problem& problem, DLDevice device) {
+  on_simulator(device, [&](const cuda::Context& context) { cuda::run_epilogue(problem, context); });
 }
 
 void describe_backends(py::module_& module) {

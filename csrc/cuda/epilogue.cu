@@ -1,7 +1,7 @@
-// core/conclude.h as a launch of its own, for when it needs what several blocks or ranks computed.
+// core/epilogue.h as a launch of its own, for when it needs what several blocks or ranks computed.
 #include <cuda_runtime.h>
 
-#include "core/conclude.h"
+#include "core/epilogue.h"
 #include "cuda/launch.h"
 
 namespace bn::cuda {
@@ -10,12 +10,12 @@ namespace {
 // One block, so that a barrier can stand between the reads of the counter and its write.
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(kMaxThreads)
-    concluding_kernel(const __grid_constant__ Launch launch) {
+    epilogue_kernel(const __grid_constant__ Launch launch) {
   const Problem& problem = launch.problem;
   const int64_t before = read_counter(problem.running);
   int64_t after = before;
   for (Index channel = threadIdx.x; channel < problem.channels; channel += blockDim.x) {
-    after = conclude_strip<T, kBackward, 1>(problem, {0, channel, 1}, before);
+    after = strip_epilogue<T, kBackward, 1>(problem, {0, channel, 1}, before);
   }
   __syncthreads();
   if (threadIdx.x == 0) write_counter(problem.running, after);
@@ -23,10 +23,10 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-Kernel select_concluding_kernel(const Problem& problem) {
-  if (!problem.backward) return concluding_kernel<double, false>;
-  return problem.dtype == Dtype::kFloat64 ? concluding_kernel<double, true>
-                                          : concluding_kernel<float, true>;
+Kernel select_epilogue_kernel(const Problem& problem) {
+  if (!problem.backward) return epilogue_kernel<double, false>;
+  return problem.dtype == Dtype::kFloat64 ? epilogue_kernel<double, true>
+                                          : epilogue_kernel<float, true>;
 }
 
 }  // namespace bn::cuda

@@ -8,15 +8,15 @@
 
 namespace bn::cpu::BN_ISA {
 
-// The bytes that memory delivers in the time of one miss, and some more.
+// How far ahead to prefetch: somewhat more than memory delivers during one cache miss.
 constexpr Index kAheadBytes = 4096;
 
 using StripTotals = Totals<kColumnSlots>;
 
 template <class T>
-class Walker {
+class TileCursor {
  public:
-  Walker(const Problem& problem, const Plan& plan)
+  TileCursor(const Problem& problem, const Plan& plan)
       : problem_(problem),
         plan_(plan),
         layout_(plan.layout),
@@ -160,17 +160,17 @@ class Walker {
     const bool counts = problem_.masked() && !problem_.backward;
     const size_t bytes = round_up(folded_width_, kLanes<T>) * sizeof(T);
     if (counts) memset(sums_.count, 0, bytes);
-    memset(sums_.first, 0, bytes);
-    memset(sums_.second, 0, bytes);
+    memset(sums_.terms, 0, bytes);
+    memset(sums_.products, 0, bytes);
     for_each_folded(tile, [&](const Tile& part) { loops_.reduce(part, *coefficients_, sums_); });
     if (counts) {
-      gather(sums_.count, totals.count);
+      gather(sums_.count, totals.rows[kCountRow]);
     } else {
       const Index count = tile.rows * (layout_ == Layout::kPlanes ? tile.width : channel_columns_);
-      for (int i = 0, size = strip_.size; i < size; ++i) totals.count[i] = double(count);
+      for (int i = 0, size = strip_.size; i < size; ++i) totals.rows[kCountRow][i] = double(count);
     }
-    gather(sums_.first, totals.first);
-    gather(sums_.second, totals.second);
+    gather(sums_.terms, totals.rows[kTermsRow]);
+    gather(sums_.products, totals.rows[kProductsRow]);
   }
 
   // From one value a channel to one a column.

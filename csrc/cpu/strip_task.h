@@ -1,15 +1,15 @@
-// One thread's steps on a strip: reduce its slabs, finalize, and apply.
+// One thread's steps on a strip: reduce its slabs, compute the coefficients, and apply them.
 #pragma once
 
-#include "cpu/walker.h"
+#include "cpu/tile_cursor.h"
 
 namespace bn::cpu::BN_ISA {
 
 template <class T, bool kBackward>
-class Worker {
+class StripTask {
  public:
-  Worker(const Problem& problem, const Plan& plan)
-      : problem_(problem), plan_(plan), walker_(problem, plan) {}
+  StripTask(const Problem& problem, const Plan& plan)
+      : problem_(problem), plan_(plan), cursor_(problem, plan) {}
 
   // Strips are numbered through all groups.
   void begin(Index number) {
@@ -34,33 +34,33 @@ class Worker {
                    {strip_.group * plan_.slabs + slab, strip_.first, strip_.size}, slab_totals_);
   }
 
-  void finalize(bool stores) {
+  void compute_coefficients(bool stores) {
     if constexpr (kBackward) {
-      finalize_backward(problem_, strip_, stores, statistics_, totals_, coefficients_);
+      backward_coefficients(problem_, strip_, stores, statistics_, totals_, coefficients_);
     } else {
-      finalize_forward(problem_, strip_, stores, totals_, coefficients_);
+      forward_coefficients(problem_, strip_, stores, totals_, coefficients_);
     }
   }
 
   void apply(Range slabs) {
     if (!problem_.applies()) return;
-    walker_.begin(plan_.apply, strip_);
-    walker_.use(coefficients_, kBackward ? kCoefficientCount : kSlope);
+    cursor_.begin(plan_.apply, strip_);
+    cursor_.use(coefficients_, kBackward ? kCoefficientCount : kSlope);
     const Index begin = share(plan_.apply.tiles, plan_.slabs, slabs.begin).begin;
     const Index end = share(plan_.apply.tiles, plan_.slabs, slabs.end - 1).end;
-    for (Index tile = begin; tile < end && walker_.open(tile); ++tile) walker_.apply();
+    for (Index tile = begin; tile < end && cursor_.open(tile); ++tile) cursor_.apply();
   }
 
  private:
   void reduce_slab(Index slab, StripTotals& totals) {
-    walker_.begin(plan_.reduce, strip_);
-    if constexpr (kBackward) walker_.use(coefficients_, kSlope);
+    cursor_.begin(plan_.reduce, strip_);
+    if constexpr (kBackward) cursor_.use(coefficients_, kSlope);
     const Range tiles = share(plan_.reduce.tiles, plan_.slabs, slab);
     bool first = true;
-    for (Index tile = tiles.begin; tile < tiles.end && walker_.open(tile); ++tile, first = false) {
+    for (Index tile = tiles.begin; tile < tiles.end && cursor_.open(tile); ++tile, first = false) {
       StripTotals& target = first ? totals : tile_totals_;
       if constexpr (kBackward) {
-        walker_.reduce(target);
+        cursor_.reduce(target);
       } else {
         if (first) guess_centers(target);
         take_moments(target);
@@ -68,7 +68,7 @@ class Worker {
       if (!first) merge_into<kBackward>(totals, tile_totals_, strip_.size);
     }
     if (first) {
-      for (int i = 0; i < strip_.size; ++i) totals.set(i, {});
+      for (int i = 0; i < strip_.size; ++i) totals.set(i, Sums{});
     }
   }
 
@@ -76,26 +76,26 @@ class Worker {
     T* centers = coefficients_[kCenter];
     const int size = strip_.size;
     for (int i = 0; i < size; ++i) centers[i] = 0;
-    walker_.use(coefficients_, 1);
-    walker_.sample(sums);
-    for (int i = 0; i < size; ++i) centers[i] = tile_mean(T(0), sums.get(i));
-    walker_.use(coefficients_, 1);
+    cursor_.use(coefficients_, 1);
+    cursor_.sample(sums);
+    for (int i = 0; i < size; ++i) centers[i] = tile_mean(T(0), sums.sums(i));
+    cursor_.use(coefficients_, 1);
   }
 
   void take_moments(StripTotals& sums) {
     T* centers = coefficients_[kCenter];
     const int size = strip_.size;
     for (int attempt = 1;; ++attempt) {
-      walker_.reduce(sums);
+      cursor_.reduce(sums);
       int64_t off_center = 0;
-      for (int i = 0; i < size; ++i) off_center += is_off_center(sums.get(i));
+      for (int i = 0; i < size; ++i) off_center += is_off_center(sums.sums(i));
       if (!off_center || attempt == kCenteringAttempts) break;
       for (int i = 0; i < size; ++i) {
-        if (is_off_center(sums.get(i))) centers[i] = tile_mean(centers[i], sums.get(i));
+        if (is_off_center(sums.sums(i))) centers[i] = tile_mean(centers[i], sums.sums(i));
       }
-      walker_.use(coefficients_, 1);
+      cursor_.use(coefficients_, 1);
     }
-    for (int i = 0; i < size; ++i) sums.set(i, tile_moments(centers[i], sums.get(i)));
+    for (int i = 0; i < size; ++i) sums.set(i, tile_moments(centers[i], sums.sums(i)));
   }
 
   const Problem& problem_;
@@ -103,7 +103,7 @@ class Worker {
   Strip strip_;
   alignas(64) TileCoefficients<T> coefficients_;
   alignas(64) StripTotals statistics_, totals_, slab_totals_, tile_totals_;
-  Walker<T> walker_;
+  TileCursor<T> cursor_;
 };
 
 }  // namespace bn::cpu::BN_ISA
