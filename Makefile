@@ -16,7 +16,7 @@ CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu'
 
 .PHONY: native simulator test sanitize bench lint format gpu-wheels gpu-check clean
 
-native: $(VENV)/ready
+native: $(VENV)/ready bn_ext.egg-info/entry_points.txt
 	$(CONFIGURE) -S csrc -B build/native -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
 	$(BUILD) build/native -j $(JOBS)
 
@@ -24,6 +24,11 @@ $(VENV)/ready: requirements-dev.txt tests/requirements-gpu.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install --quiet '$(TORCH)' -r requirements-dev.txt
 	echo '$(CURDIR)' > "$$($(PY) -c 'import site; print(site.getsitepackages()[0])')/bn_ext.pth"
+	touch $@
+
+# torch.compile finds backend="bn_ext" through this, as it would after `pip install`.
+bn_ext.egg-info/entry_points.txt: pyproject.toml | $(VENV)/ready
+	$(PY) -W ignore -c 'import setuptools; setuptools.setup()' --quiet egg_info
 	touch $@
 
 simulator: $(VENV)/ready

@@ -63,8 +63,7 @@ def _compare(
     shape = workload.shape
     channels = shape[options.get("channel_dim", 1)]
     stock, plain = stock_and_ours((shape[0], channels, *shape[2:]), settings)
-    ours = bn_ext.convert(copy.deepcopy(stock))
-    vars(ours).update(options)
+    ours = bn_ext.convert(copy.deepcopy(stock), **options)
     inputs = [settings.random(shape, workload.layout).requires_grad_() for _ in range(operands)]
     gradient = settings.random(shape)
 

@@ -1,6 +1,6 @@
 """Batch normalization for PyTorch on fused CPU and CUDA kernels."""
 
-from .autograd import BatchNormFunction
+from . import native
 from .conversion import convert, revert
 from .explanation import explain
 from .functional import batch_norm
@@ -13,6 +13,12 @@ from .layers import (
     LazyBatchNorm3d,
     SyncBatchNorm,
 )
+from .native.connection import connect
+from .routing.autograd import BatchNormFunction
+from .summaries import summary
+
+connect(native.module)
+del connect
 
 __version__ = "0.1.0"
 
@@ -29,4 +35,5 @@ __all__ = [
     "convert",
     "explain",
     "revert",
+    "summary",
 ]

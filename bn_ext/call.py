@@ -1,27 +1,77 @@
-"""The arguments of one call that get no gradient."""
+"""The arguments of one call that get no gradient. The layers' options are declared here.
 
-from typing import NamedTuple
+The signatures of the layers and functions, the layers' attributes, their pickles and the operators'
+schemas all follow from `Call`. csrc/binding/call.h lists the same fields, which the import checks.
+"""
+
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from .activations import ACTIVATIONS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 class Call(NamedTuple):
-    """csrc/binding/request.h reads these fields by position."""
-
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    num_batches_tracked: Tensor | None = None
-    mask: Tensor | None = None
-    lengths: Tensor | None = None
-    # Whether to normalize with the batch's statistics, and update the buffers that are given.
-    training: bool = False
-    momentum: float | None = 0.1
-    eps: float = 1e-5
+    # The options. `bn_ext.BatchNorm1d` describes them.
     activation: str | None = None
     negative_slope: float = 0.01
     channel_dim: int = 1
     ghost_batch_size: int | None = None
     allow_single_element: bool = False
+    frozen: bool = False
+
+    # The rest of the layer's state, and the padding.
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    num_batches_tracked: Tensor | None = None
+    mask: Tensor | None = None
+    lengths: Tensor | None = None
+    training: bool = False  # normalize with the batch's statistics
+    update: bool = False  # and write them into the buffers
+    momentum: float | None = 0.1
+    eps: float = 1e-5
+
+
+# Each option's default.
+OPTIONS: dict[str, Any] = {
+    name: Call._field_defaults[name] for name in Call._fields[: Call._fields.index("running_mean")]
+}
+BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def check_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise TypeError(f"got an unexpected keyword argument '{name}'")
+        if name == "activation" and value is not None and value not in tuple(ACTIVATIONS):
+            raise ValueError(f"activation must be None or in {tuple(ACTIVATIONS)}, not {value!r}")
+        if name == "channel_dim" and value not in (1, -1):
+            raise ValueError(f"channel_dim must be 1 or -1, not {value!r}")
+        is_size = name == "ghost_batch_size" and value is not None
+        if is_size and (not isinstance(value, numbers.Integral) or value < 2):
+            raise ValueError(f"ghost_batch_size must be an integer from 2, not {value!r}")
+
+
+def takes_options(function: Function) -> Function:
+    """Shows each option in the signature, in place of `**options`."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    options = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=default,
+            annotation=Call.__annotations__[name],
+        )
+        for name, default in OPTIONS.items()
+    ]
+    function.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
+    return function
 
 
 def ghost_batch_count(samples: int, call: Call) -> int:
@@ -29,9 +79,9 @@ def ghost_batch_count(samples: int, call: Call) -> int:
     size = call.ghost_batch_size
     if size is None or not call.training:
         return 1
-    # Arithmetic without a branch, which would tie a compiled graph to one batch size.
+    # No branch on `samples`, which would tie a compiled graph to one batch size.
     return max((samples + size - 1) // size, 1)
 
 
-def writes_buffers(call: Call) -> bool:
+def has_buffers_to_update(call: Call) -> bool:
     return call.training and not (call.running_mean is None and call.num_batches_tracked is None)

@@ -1,144 +1,186 @@
 """Swapping the batch norms of a whole model, in place.
 
-Only a layer's class changes, so its parameters, hooks and every reference to it stay as they are.
+Only classes change, so parameters, hooks and every reference to a module stay as they are.
 """
 
-import collections
+import contextlib
 import itertools
+import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.utils import parametrize
 
-from . import layers
-from .dispatch import has_call_hooks, has_output_hooks
+from .adapters import classes, survey
+from .adapters.options import WithOptions
+from .adapters.sequential import Sequential
+from .call import check_options, takes_options
+from .layers import FusedBatchNorm, SyncBatchNorm
+from .private.modules import StockBatchNorm, buffers_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FUSED_FOR_STOCK: dict[type, type] = {
-    nn.BatchNorm1d: layers.BatchNorm1d,
-    nn.BatchNorm2d: layers.BatchNorm2d,
-    nn.BatchNorm3d: layers.BatchNorm3d,
-    nn.LazyBatchNorm1d: layers.LazyBatchNorm1d,
-    nn.LazyBatchNorm2d: layers.LazyBatchNorm2d,
-    nn.LazyBatchNorm3d: layers.LazyBatchNorm3d,
-    nn.SyncBatchNorm: layers.SyncBatchNorm,
-}
-_STOCK_FOR_FUSED = {fused: stock for stock, fused in _FUSED_FOR_STOCK.items()}
-_ACTIVATION_NAMES = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.LeakyReLU: "leaky_relu",
-    nn.SiLU: "silu",
-    nn.GELU: "gelu",
-}
+
+@takes_options
+def convert(
+    model: Model,
+    *,
+    fuse_activation: bool = False,
+    sync: bool = False,
+    process_group: Any = None,
+    **options: Any,
+) -> Model:
+    """Puts every batch norm in `model` on bn_ext's kernels, in place, and returns `model`.
+
+    Each layer stays an instance of its class. A norm that cannot be reached gives a warning, or
+    with `sync` or an option a `ValueError`, and then nothing changes.
+
+    Args:
+        model: any module, or a bare layer.
+        fuse_activation: each `nn.Sequential` runs a norm and the activation beside it as one call.
+        sync: every norm becomes a `bn_ext.SyncBatchNorm`.
+        process_group: the ranks to synchronize over. None is all of them.
+        The others: options of `bn_ext.BatchNorm1d`. Those that are given are set on every layer.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())
+        >>> type(bn_ext.convert(model, fuse_activation=True)[1]) is bn_ext.BatchNorm1d
+        True
+    """
+    if process_group is not None and not sync:
+        raise ValueError("process_group needs sync=True")
+    check_options(options)
+    reached, left_behind = {}, []
+    for name, norm in survey.norms_of(model).items():
+        is_live = not survey.is_frozen_by_class(norm)
+        insists = is_live and (sync or bool(options))
+        with _naming("synchronize" if sync else "convert", name):
+            reason = classes.why_unreachable(norm) if insists else survey.why_left_behind(norm)
+            if reason is None:
+                reached[norm] = _checked_class(norm, sync and is_live, options)
+            elif insists:
+                raise ValueError(reason)
+            else:
+                left_behind.append(f"{survey.title(name)}, since {reason}")
+
+    _unfold_activations(model)
+    for norm, kind in reached.items():
+        _convert_layer(norm, kind, process_group, options)
+    for container in _containers_to_fuse(model) if fuse_activation else ():
+        original = classes.original_class(classes.class_of(container))
+        classes.set_class(container, classes.converted_class(original, False))
+    if left_behind:
+        warnings.warn(
+            f"bn_ext.convert left {len(left_behind)} of the norms as they were, such as "
+            f"{left_behind[0]}. bn_ext.summary(model) lists them.",
+            stacklevel=2,
+        )
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Gives every converted module in `model` its original class back, and returns `model`.
+
+    A layer that was built from one of bn_ext's classes becomes stock's. If stock cannot express
+    the options of some layer, this raises `ValueError` and changes nothing.
+
+    Example:
+        >>> type(bn_ext.revert(bn_ext.BatchNorm1d(8))) is nn.BatchNorm1d
+        True
+    """
+    folded = {norm for norm, _ in _folded_pairs(model)}
+    originals, narrowed = {}, {}
+    for name, module in model.named_modules():
+        kind = classes.class_of(module)
+        if (original := classes.original_class(kind)) is kind:
+            continue
+        originals[module] = original
+        if not isinstance(module, WithOptions) or issubclass(original, WithOptions):
+            continue
+        with _naming("revert", name):
+            for option, value in module.options_beyond_stock().items():
+                if option != "activation" or module not in folded:
+                    raise ValueError(f"stock has no {option}={value!r}")
+            is_ours = isinstance(module, FusedBatchNorm)
+            narrowed[module] = module._narrowed_running_statistics() if is_ours else {}
+
+    _unfold_activations(model)
+    for module, original in originals.items():
+        if isinstance(module, SyncBatchNorm) and not issubclass(original, nn.SyncBatchNorm):
+            del module.process_group
+        classes.set_class(module, original)
+    for module, buffers in narrowed.items():
+        buffers_of(module).update(buffers)
+        vars(module).pop("_option_values", None)
+    return model
+
+
+@contextlib.contextmanager
+def _naming(action: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot {action} {survey.title(name)}: {error}") from None
+
+
+def _checked_class(norm: nn.Module, sync: bool, options: dict[str, Any]) -> type:
+    if sync and isinstance(norm, nn.modules.lazy.LazyModuleMixin):
+        raise ValueError("it is lazy, so run one batch first")
+    original = classes.original_class(classes.class_of(norm))
+    was_synchronized = isinstance(norm, SyncBatchNorm)
+    kind = classes.converted_class(original, sync or was_synchronized)
+    present = norm._changed_options() if isinstance(norm, WithOptions) else {}
+    kind._check_options(norm, present | options)
+    return kind
+
+
+def _convert_layer(norm: Any, kind: type, process_group: Any, options: dict[str, Any]) -> None:
+    had_group = isinstance(norm, nn.SyncBatchNorm)
+    classes.set_class(norm, kind)
+    norm._set_options(options)
+    if isinstance(norm, SyncBatchNorm) and (process_group is not None or not had_group):
+        norm.process_group = process_group
+    if isinstance(norm, StockBatchNorm):
+        norm._widen_running_statistics()
+
+
+def _containers_to_fuse(model: nn.Module) -> list[nn.Sequential]:
+    return [
+        container
+        for container in model.modules()
+        if isinstance(container, nn.Sequential)
+        and len(container) > 1
+        and any(isinstance(child, WithOptions) for child in container)
+        # Quantization looks its own containers up by their exact class.
+        and not type(container).__module__.startswith("torch.ao")
+        and (isinstance(container, Sequential) or classes.why_unreachable(container) is None)
+    ]
 
 
 class FoldedActivation(nn.Identity):
-    """Holds the place of an activation that the norm before it now applies. Pickles name it."""
+    """In pickles of release 0.1.0, it holds the place of an activation that the norm before it
+    applies. `convert` and `revert` turn it back into that activation."""
 
-    def __init__(self, activation: nn.Module) -> None:
-        super().__init__()
-        # In a tuple it is no submodule, so tools that walk the model do not take it for one in use.
-        self.original = (activation,)
-        self.training = activation.training
+    original: tuple[nn.Module]
 
     def extra_repr(self) -> str:
         return repr(self.original[0])
 
 
-def convert(
-    model: Model, *, fuse_activation: bool = False, sync: bool = False, process_group: Any = None
-) -> Model:
-    """Turns every stock batch norm in `model` into bn_ext's, and returns `model`.
-
-    `fuse_activation` folds an activation that directly follows a norm in an `nn.Sequential` into
-    that norm. `sync` makes every norm a `SyncBatchNorm` over `process_group`.
-    """
-    if process_group is not None and not sync:
-        raise ValueError("process_group needs sync=True")
-    norms = _layers_of(model, _FUSED_FOR_STOCK.keys() | _STOCK_FOR_FUSED.keys())
-    for name, layer in norms.items() if sync else ():
-        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-            raise ValueError(f"cannot synchronize {name}: it is lazy, so run one batch first")
-        if getattr(layer, "ghost_batch_size", None) is not None:
-            raise ValueError(f"cannot synchronize {name}: ghost batches are local to a process")
-    for layer in norms.values():
-        kind = parametrize.type_before_parametrizations(layer)
-        vars(layer).update(layers.EXTRAS | vars(layer))
-        _set_class(layer, layers.SyncBatchNorm if sync else _FUSED_FOR_STOCK.get(kind, kind))
-        if sync and (process_group is not None or not hasattr(layer, "process_group")):
-            layer.process_group = process_group
-    if fuse_activation:
-        _fold_activations(model)
-    return model
-
-
-def revert(model: Model) -> Model:
-    """Turns every bn_ext layer in `model` back into stock's, and returns `model`.
-
-    If stock cannot express the options of some layer, raises `ValueError` and changes nothing.
-    """
-    norms = _layers_of(model, _STOCK_FOR_FUSED.keys())
-    folds = [each for each in _followers(model) if isinstance(each[3], FoldedActivation)]
-    folded = {norm for _, norm, _, _ in folds}
-    for name, layer in norms.items():
-        for option, value in layer.options_beyond_stock().items():
-            if option != "activation" or layer not in folded:
-                raise ValueError(f"cannot revert {name}: stock has no {option}={value!r}")
-    for sequence, _, index, placeholder in folds:
-        sequence[index] = placeholder.original[0].train(placeholder.training)
-    for layer in norms.values():
-        _set_class(layer, _STOCK_FOR_FUSED[parametrize.type_before_parametrizations(layer)])
-        for option in layers.EXTRAS:
-            vars(layer).pop(option, None)
-    return model
-
-
-def _layers_of(model: nn.Module, kinds: Any) -> dict[str, Any]:
-    """By exact class, since a subclass may depend on the forward that it inherits."""
-    return {
-        f"layer '{name}'" if name else "the layer": module
-        for name, module in model.named_modules()
-        if parametrize.type_before_parametrizations(module) in kinds
-    }
-
-
-def _set_class(layer: nn.Module, kind: type) -> None:
-    if parametrize.is_parametrized(layer):
-        # A parametrized layer has a class of its own, which holds its properties.
-        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
-    layer.__class__ = kind
-
-
-def _followers(model: nn.Module) -> list[tuple[nn.Sequential, Any, int, Any]]:
-    """Each of our norms in a sequence, with the index and the module that come next."""
+def _folded_pairs(model: nn.Module) -> list[tuple[Any, FoldedActivation]]:
     return [
-        (sequence, norm, index, follower)
-        for sequence in model.modules()
-        if isinstance(sequence, nn.Sequential) and type(sequence).forward is nn.Sequential.forward
-        for index, (norm, follower) in enumerate(itertools.pairwise(sequence), start=1)
-        if parametrize.type_before_parametrizations(norm) in _STOCK_FOR_FUSED
+        (norm, follower)
+        for container in model.modules()
+        if isinstance(container, nn.Sequential)
+        for norm, follower in itertools.pairwise(container)
+        if isinstance(norm, FusedBatchNorm) and isinstance(follower, FoldedActivation)
     ]
 
 
-def _fold_activations(model: nn.Module) -> None:
-    # A norm with two places in the model may be followed by something else in the other.
-    places = collections.Counter(
-        child
-        for parent in model.modules()
-        for name, child in parent.named_modules(remove_duplicate=False)
-        if name and "." not in name
-    )
-    for sequence, norm, index, follower in _followers(model):
-        if (
-            type(follower) in _ACTIVATION_NAMES
-            and getattr(follower, "approximate", "none") == "none"
-            and norm.activation is None
-            and places[norm] == 1
-            and not has_output_hooks(norm)
-            and not has_call_hooks(follower)
-        ):
-            norm.activation = _ACTIVATION_NAMES[type(follower)]
-            norm.negative_slope = float(getattr(follower, "negative_slope", norm.negative_slope))
-            sequence[index] = FoldedActivation(follower)
+def _unfold_activations(model: nn.Module) -> None:
+    for norm, placeholder in _folded_pairs(model):
+        norm._set_options({"activation": None, "negative_slope": 0.01})
+        # In place, since a slice of the container shares the placeholder.
+        (activation,) = vars(placeholder).pop("original")
+        placeholder.__class__ = type(activation)  # type: ignore[assignment]
+        vars(placeholder).update(vars(activation) | vars(placeholder))

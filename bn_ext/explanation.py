@@ -1,4 +1,4 @@
-"""Tells a user which path the calls took."""
+"""Tells a user which route the calls took."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,14 @@ def note_fallback(reason: str) -> None:
 
 @contextlib.contextmanager
 def explain() -> Iterator[Explanation]:
-    """Records the path of every forward and backward that runs inside the block, on any thread."""
+    """Records the route of every forward and backward that runs inside the block, on any thread.
+
+    Example:
+        >>> with bn_ext.explain() as explanation:
+        ...     output = bn_ext.BatchNorm1d(8)(torch.randn(32, 8))
+        >>> explanation
+        Explanation(kernel_calls=1, fallbacks=[])
+    """
     explanation = Explanation()
     before = native.module.kernel_calls()
     _explanations.append(explanation)

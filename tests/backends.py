@@ -10,6 +10,7 @@ import torch
 
 import bn_ext
 from bn_ext import native
+from bn_ext.native.connection import connect
 
 REAL_MODULE = native.module
 INSTRUCTION_SETS = tuple(REAL_MODULE.instruction_sets())
@@ -23,6 +24,7 @@ def load_simulator(folder):
     spec = importlib.util.spec_from_file_location("simulated._C", found[0])
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    connect(module)
     return module
 
 

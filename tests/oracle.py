@@ -6,6 +6,9 @@ import math
 import torch
 import torch.nn.functional as F
 
+# Where an activation's derivative jumps.
+KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hardswish": [-3, 3]}
+
 
 class Oracle:
     """Does what `layer` should, from its present state on. It calls nothing of bn_ext's."""
@@ -23,9 +26,9 @@ class Oracle:
         z = torch.cat(list(map(self._piece, rows.chunk(count), valid.chunk(count))))
         if residual is not None:
             z = z + residual.movedim(layer.channel_dim, -1)[valid]
-        near_kink = z.abs() < 1e-4
-        if layer.activation == "relu6":
-            near_kink |= (z - 6).abs() < 1e-4
+        near_kink = torch.zeros_like(z, dtype=torch.bool)
+        for kink in KINKS.get(layer.activation, ()):
+            near_kink |= (z - kink).abs() < 1e-4
         self.near_kink = torch.zeros_like(rows, dtype=torch.bool).index_put((valid,), near_kink)
         self.near_kink = self.near_kink.movedim(-1, layer.channel_dim)
         if layer.activation == "leaky_relu":

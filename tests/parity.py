@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
 
 import bn_ext
+from bn_ext import native
 
 from . import oracle
 from .backends import on_kernels
@@ -94,10 +96,8 @@ def check_step(
     operands = [padded(values)] + [padded(torch.randn(values.shape).to(dtype))] * residual
     exact = [each.double().detach().requires_grad_() for each in operands]
     exact_output = expected(exact[0], valid, *exact[1:])
-    gradient = torch.randn(values.shape).to(dtype)
-    if layer.activation in ("relu", "relu6", "leaky_relu"):
-        # Which side of the kink a value falls on is a matter of rounding.
-        gradient = gradient.masked_fill(expected.near_kink, 0)
+    # Which side of a kink a value falls on is a matter of rounding.
+    gradient = torch.randn(values.shape).to(dtype).masked_fill(expected.near_kink, 0)
     exact += expected.layer.parameters()
     exact_gradients = torch.autograd.grad(exact_output, exact, gradient.double())
 
@@ -136,3 +136,32 @@ def step_bits(layer, input, gradient, **extras):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+class Subclass(torch.Tensor):
+    """The kernels take no subclass, even one that changes nothing."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def in_plain_torch(layer):
+    def run(input, **extras):
+        with bn_ext.explain() as explanation:
+            output = layer(input.as_subclass(Subclass), **extras)
+        assert explanation.fallbacks == ["the input is a Subclass, not a plain tensor"]
+        return output
+
+    return run
+
+
+@contextlib.contextmanager
+def fused_activations():
+    """Yields a list of the activation of each forward on the kernels that records a gradient."""
+    found, forward = [], native.module.forward
+
+    def spy(*arguments):
+        found.append(arguments[4].activation)
+        return forward(*arguments)
+
+    with mock.patch.object(native.module, "forward", spy):
+        yield found

@@ -7,7 +7,7 @@ import bn_ext
 
 from .backends import on_kernels
 from .layouts import LAYOUTS
-from .parity import assert_identical, check_step, randomized, step_bits
+from .parity import assert_identical, check_step, in_plain_torch, randomized, step_bits
 
 
 def with_outlier(values):
@@ -128,3 +128,11 @@ def test_half_buffers_that_a_caller_hands_in_overflow_as_stocks_do(backend):
         torch.nn.functional.batch_norm(input, *stock, training=True)
     assert ours[1, 1].isinf()
     torch.testing.assert_close(ours, stock, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_gradient_of_a_pair_in_plain_torch(path, masked):
+    pairs = torch.randn(2, 5) + torch.tensor([[-3.0], [3.0]])
+    input = torch.cat([pairs, torch.randn(4, 5)]) if masked else pairs
+    mask = torch.arange(6) < 2 if masked else None
+    check_step(path, input, mask=mask, run=in_plain_torch, kernels=False)

@@ -101,3 +101,67 @@ def test_a_scripted_layer_switches_modes(path, stock, shape):
         input = path.randn(shape)
         torch.testing.assert_close(scripted.train(training)(input), stock.train(training)(input))
     assert_same_state(scripted, stock)
+
+
+def test_a_frozen_script_is_as_small_as_stocks():
+    layers = [
+        layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
+    ]
+    ours, stock = twins(nn.Sequential(nn.BatchNorm2d(4), *layers).eval(), torch.empty(0))
+    found = [
+        [node.kind() for node in torch.jit.freeze(torch.jit.script(each)).graph.nodes()]
+        for each in (bn_ext.convert(ours, fuse_activation=True), stock)
+    ]
+    operators = [[kind for kind in kinds if kind != "prim::Constant"] for kinds in found]
+    assert operators[0] == operators[1] and operators[0].count("aten::batch_norm") == 1
+
+
+class Flattening(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.transpose(1, 2)).view(len(x), -1)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("way", ["compile", "export", "strict export"])
+def test_the_output_of_a_transposed_input_can_be_viewed(fresh_compiler, way, training):
+    ours, stock = twins(
+        Flattening(nn.BatchNorm1d(4)).train(training), input := torch.randn(3, 5, 4)
+    )
+    with torch.no_grad():
+        if way == "compile":
+            run = torch.compile(ours, fullgraph=True)
+        else:
+            run = torch.export.export(ours, (input,), strict=way != "export").module()
+        torch.testing.assert_close(run(input), stock(input))
+
+
+class WithLengths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = bn_ext.BatchNorm1d(4)
+
+    def forward(self, x, lengths):
+        return self.norm(x, lengths=lengths)
+
+
+WAYS = {
+    "compile": lambda model, _: torch.compile(model, fullgraph=True),
+    "script": lambda model, _: torch.jit.script(model),
+    "trace": torch.jit.trace,
+    "export": lambda model, inputs: torch.export.export(model, inputs).module(),
+    "grad": lambda model, _: torch.func.grad(lambda *inputs: model(*inputs).sum()),
+    "vmap": lambda model, _: lambda x, lengths: torch.vmap(model)(x[None], lengths[None]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_lengths_out_of_range_raise_on_every_route(fresh_compiler, way):
+    input = torch.randn(2, 4, 5)
+    with torch.no_grad():
+        run = WAYS[way](WithLengths().eval(), (input, torch.tensor([5, 0])))
+        run(input, torch.tensor([5, 0]))
+        for lengths in ([6, 2], [2, -1]):
+            errors = ValueError, RuntimeError, torch.jit.Error
+            message = "out of" if way == "trace" else "lengths must lie between 0 and"
+            with pytest.raises(errors, match=message):
+                run(input, torch.tensor(lengths))

@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import bn_ext
-from bn_ext import operators
-from bn_ext.call import Call
+from bn_ext.call import BUFFERS, Call
+from bn_ext.compiler import kernel_operators, operators
 
 from .backends import on_kernels
 from .parity import assert_same_gradients, assert_same_state, check_step, twins
@@ -162,7 +162,7 @@ def test_compiled_autograd(path):
     ours, stock = twins(block(), path)
     input = path.randn(20, 6)
     loss = ours(input).square().sum()
-    with torch._dynamo.config.patch(compiled_autograd=True):
+    with torch._dynamo.config.patch(compiled_autograd=True), on_kernels(1):
         torch.compile(lambda: loss.backward(), backend="aot_eager")()
     stock(input).square().sum().backward()
     assert_same_gradients(ours, stock)
@@ -193,7 +193,8 @@ def test_opcheck(path, training, extras):
     input, residual = (path.randn(6, 9, 4).mT.requires_grad_() for _ in range(2))
     weight, bias = (path.randn(4, requires_grad=True) for _ in range(2))
     counter = torch.tensor(3, device=path.device)
-    call = Call(path.randn(4), path.randn(4).exp(), counter, training=training)
+    call = Call(training=training, update=training, num_batches_tracked=counter)
+    call = call._replace(running_mean=path.randn(4), running_var=path.randn(4).exp())
     if extras:
         call = call._replace(mask=path.randn(6, 9) > -1, activation="gelu", ghost_batch_size=3)
     operands = (input, weight, bias, residual if extras else None)
@@ -201,9 +202,10 @@ def test_opcheck(path, training, extras):
     torch.library.opcheck(getattr(operators, name), (*operands, *call))
 
     operands = tuple(None if each is None else each.detach() for each in operands)
-    forward = getattr(operators, f"{name}_forward")
+    forward = getattr(kernel_operators, f"{name}_forward")
     torch.library.opcheck(forward, (*operands, *call))
     output, statistics = forward(*operands, *call)
     needed = [True, True, True, extras]
-    arguments = (output, needed, torch.float32, statistics, *operands, *call[3:])
-    torch.library.opcheck(operators.backward, arguments)
+    call = call._replace(**dict.fromkeys(BUFFERS))
+    arguments = (output, statistics, needed, torch.float32, *operands, *call)
+    torch.library.opcheck(kernel_operators.gradients, arguments)

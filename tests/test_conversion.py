@@ -1,13 +1,15 @@
 import copy
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import bn_ext
+from bn_ext.call import OPTIONS
 
 from .backends import on_kernels
-from .parity import assert_identical, assert_same_gradients, randomized, twins
+from .parity import assert_identical, assert_same_gradients, assert_same_state, randomized
 
 
 def kinds(model):
@@ -48,53 +50,142 @@ def test_a_converted_lazy_layer_becomes_ours(path):
     assert type(layer) is bn_ext.BatchNorm1d
 
 
-def test_subclasses_are_left_alone():
-    class Theirs(nn.BatchNorm1d):
+class Inheriting(nn.BatchNorm1d):
+    pass
+
+
+class Delegating(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x * 2) + 1
+
+
+class Further(Delegating):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.activation = nn.Tanh()
+
+    def forward(self, x):
+        return self.activation(super().forward(x))
+
+
+class AnyRank(nn.modules.batchnorm._BatchNorm):
+    def _check_input_dim(self, input):
         pass
 
-    class OnOurs(bn_ext.BatchNorm1d):
+
+class Synchronized(nn.SyncBatchNorm):
+    pass
+
+
+class OnOurs(bn_ext.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x) * 3
+
+
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("kind", [Inheriting, Delegating, Further, AnyRank, Synchronized, OnOurs])
+def test_subclasses_are_reached(path, kind, sync):
+    stock = randomized(nn.Sequential(kind(4), nn.ReLU())).to(path.device)
+    ours = bn_ext.convert(copy.deepcopy(stock), fuse_activation=True, sync=sync)
+    assert isinstance(ours[0], kind)
+    assert isinstance(ours[0], bn_ext.SyncBatchNorm) == (sync or kind is Synchronized)
+    assert repr(ours) == repr(stock)
+    for duplicate in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert kinds(duplicate) == kinds(ours)
+    input, gradient = path.randn(2, 9, 4)
+    with on_kernels(3):
+        output = ours(input)
+        output.backward(gradient)
+        torch.testing.assert_close(torch.fx.symbolic_trace(copy.deepcopy(ours))(input), output)
+    expected = stock(input)
+    expected.backward(gradient)
+    torch.testing.assert_close(output, expected)
+    assert_same_gradients(ours, stock)
+    assert_same_state(ours, stock)
+    assert kinds(bn_ext.revert(ours)) == kinds(stock)
+    assert vars(ours[0]).keys() == vars(stock[0]).keys()
+
+
+class OwnArithmetic(nn.BatchNorm1d):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var)
+
+
+class SameName(nn.BatchNorm1d):
+    def _normalize(self):
         pass
 
-    model = nn.Sequential(Theirs(3), nn.ReLU(), OnOurs(3), nn.ReLU())
-    before = kinds(model)
-    assert kinds(bn_ext.convert(model, fuse_activation=True, sync=True)) == before
-    assert kinds(bn_ext.revert(model)) == before
+
+def patched():
+    layer = nn.BatchNorm1d(3)
+    layer.forward = layer.forward
+    return layer
 
 
 @pytest.mark.parametrize(
-    "activation", [nn.ReLU(True), nn.ReLU6(), nn.LeakyReLU(0.3), nn.SiLU(), nn.GELU()], ids=str
+    ("make", "reason"),
+    [
+        (lambda: OwnArithmetic(3), "OwnArithmetic.forward does not leave the work"),
+        (lambda: SameName(3), "_normalize of its own"),
+        (patched, "replaced on the instance"),
+        (lambda: torch.jit.script(nn.BatchNorm1d(3)), "not one that bn_ext knows"),
+    ],
 )
-def test_fuse_activation(path, activation):
-    ours, stock = twins(nn.Sequential(nn.BatchNorm1d(4), activation, nn.Linear(4, 2)), path)
-    for _ in range(2):
-        bn_ext.convert(ours, fuse_activation=True)
-    assert ours[0].activation and isinstance(ours[1], nn.Identity)
-    input = path.randn(9, 4)
-    for model in (ours, stock):
-        model(input).sin().sum().backward()
-    assert_same_gradients(ours, stock)
-    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-    assert repr(bn_ext.revert(ours)) == repr(stock)
-
-
-def test_activations_that_must_not_be_folded():
-    class Branching(nn.Sequential):
-        def forward(self, x):
-            return self[0](x) + self[1](x)
-
-    shared, watched, hooked = nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.ReLU()
-    watched.register_forward_hook(lambda _, __, output: output - 1)
-    hooked.register_forward_hook(lambda _, __, output: output - 1)
-    model = nn.Sequential(
-        *(shared, nn.ReLU(), shared, nn.Tanh()),
-        *(watched, nn.ReLU()),
-        *(nn.BatchNorm1d(4), hooked),
-        *(nn.BatchNorm1d(4), nn.GELU(approximate="tanh")),
-        Branching(nn.BatchNorm1d(4), nn.ReLU()),
-    )
-    assert kinds(bn_ext.convert(copy.deepcopy(model), fuse_activation=True)) == kinds(
+def test_a_norm_that_cannot_be_reached(make, reason):
+    model = nn.ModuleDict({"fine": nn.BatchNorm1d(3), "odd": make()})
+    before = kinds(model)
+    for arguments in ({"sync": True}, {"frozen": True}):
+        with pytest.raises(ValueError, match=f"'odd'.*{reason}"):
+            bn_ext.convert(model, **arguments)
+        assert kinds(model) == before
+    with pytest.warns(UserWarning, match=f"left 1 of the norms.*'odd'.*{reason}"):
         bn_ext.convert(model)
-    )
+    assert type(model.fine) is bn_ext.BatchNorm1d and type(model.odd) is before[2]
+
+
+def test_a_lazy_subclass_stays_converted():
+    class Lazy(nn.LazyBatchNorm1d):
+        pass
+
+    layer = bn_ext.convert(Lazy(), activation="relu")
+    for _ in range(2):
+        with on_kernels(1):
+            assert layer(torch.randn(9, 4)).min() == 0
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("value", [True, "relu", nn.Tanh()], ids=str)
+def test_an_attribute_of_the_users_own_is_no_option(name, value):
+    stock = randomized(nn.BatchNorm1d(4))
+    setattr(stock, name, value)
+    ours = pickle.loads(pickle.dumps(bn_ext.convert(copy.deepcopy(stock))))
+    assert repr(getattr(ours, name)) == repr(value)
+    setattr(ours, name, value)
+    input = torch.randn(9, 4)
+    with on_kernels(1):
+        torch.testing.assert_close(ours(input), stock(input))
+    assert_same_state(ours, stock)
+    assert getattr(bn_ext.revert(ours), name) is value
+
+
+def test_options_apply_to_every_layer():
+    model = randomized(nn.Sequential(nn.BatchNorm1d(4), Delegating(4), bn_ext.BatchNorm1d(4)))
+    stock, input = copy.deepcopy(model).eval(), torch.randn(9, 4)
+    bn_ext.convert(bn_ext.convert(model, frozen=True), ghost_batch_size=4)
+    assert all(layer.frozen and layer.ghost_batch_size == 4 for layer in model)
+    expected = stock(input)
+    with on_kernels(3):
+        torch.testing.assert_close(model(input), expected)
+    assert_identical(model.state_dict(), stock.state_dict())
+
+
+def test_an_option_that_a_layer_cannot_take_changes_nothing():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4, track_running_stats=False))
+    with pytest.raises(ValueError, match=r"'1'.*frozen"):
+        bn_ext.convert(model, frozen=True)
+    with pytest.raises(TypeError, match="froze"):
+        bn_ext.convert(model, froze=True)
+    assert type(model[0]) is nn.BatchNorm1d
 
 
 @pytest.mark.parametrize(
@@ -119,9 +210,10 @@ def test_revert_refuses_by_name_and_changes_nothing(option):
 def test_sync_keeps_the_state_and_the_extras():
     model = randomized(nn.Sequential(nn.BatchNorm2d(3), bn_ext.BatchNorm2d(3, activation="silu")))
     synchronized = bn_ext.convert(copy.deepcopy(model), sync=True, process_group="group")
-    assert [(type(each), each.process_group) for each in synchronized] == [
-        (bn_ext.SyncBatchNorm, "group")
-    ] * 2
+    for layer in synchronized:
+        assert isinstance(layer, bn_ext.SyncBatchNorm) and isinstance(layer, nn.BatchNorm2d)
+        assert layer.process_group == "group"
+    assert type(bn_ext.revert(copy.deepcopy(synchronized[0]))) is nn.BatchNorm2d
     assert synchronized[1].activation == "silu"
     assert_identical(synchronized.state_dict(), model.state_dict())
 
@@ -132,7 +224,7 @@ def test_stocks_sync_converter_may_not_drop_an_extra():
     assert type(synchronized[0]) is nn.SyncBatchNorm
     assert_identical(synchronized.state_dict(), model.state_dict())
     with pytest.raises(ValueError, match=r"would drop .*relu.*sync=True"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(bn_ext.convert(model, fuse_activation=True))
+        nn.SyncBatchNorm.convert_sync_batchnorm(bn_ext.convert(model, activation="relu"))
     assert model[0].activation == "relu"
 
 

@@ -9,7 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -19,8 +25,16 @@ import bn_ext
 
 from . import oracle
 from .backends import on_kernels
-from .parity import DTYPES, assert_identical, assert_same_gradients, assert_same_state, randomized
+from .parity import (
+    DTYPES,
+    assert_identical,
+    assert_same_gradients,
+    assert_same_state,
+    in_plain_torch,
+    randomized,
+)
 from .ranks import Ranks
+from .test_checkpointing import gradients, selectively
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -67,14 +81,15 @@ def on_rank_joined(rank, backend, rows, tail, dtypes, options, members=None, div
     layer.to(backend.device).process_group = group
     ours = [share(each).to(backend.device).requires_grad_() for each in (input, residual)]
     own_mask = share(mask).to(backend.device) if masked else None
-    # As when only the first rank counts FLOPs: its call cannot use the kernels.
+    # The first rank's call may go through plain torch, and the others count FLOPs.
     diverted = diverts and rank == 0
     with contextlib.nullcontext() if diverted else on_kernels(4):
         with (
             collectives(1),
-            FlopCounterMode(display=False) if diverted else contextlib.nullcontext(),
+            FlopCounterMode(display=False) if diverts else contextlib.nullcontext(),
         ):
-            output = layer(ours[0], mask=own_mask, residual=ours[1])
+            run = in_plain_torch(layer) if diverted else layer
+            output = run(ours[0], mask=own_mask, residual=ours[1])
         with collectives(1):
             output.backward(share(gradient).to(backend.device))
     oracle.assert_output(output, share(exact_output))
@@ -152,6 +167,7 @@ WRAPPERS = {
     "ddp-compiled": lambda model, _: torch.compile(
         DistributedDataParallel(model), backend="aot_eager"
     ),
+    "ddp-backend": lambda model, _: torch.compile(DistributedDataParallel(model), backend="bn_ext"),
     "fsdp": sharded,
     "fsdp1": lambda model, device: FullyShardedDataParallel(
         model, device_id=torch.device(device, 0) if device == "cuda" else torch.device(device)
@@ -237,3 +253,56 @@ def on_rank_outlives(rank, backend):
 
 def test_a_dead_rank_leaves_the_statistics_as_they_were(ranks, path):
     ranks[2].run(on_rank_outlives, path, dying=[1])
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), bn_ext.BatchNorm1d(4, activation="relu")
+
+    def forward(self, x):
+        y = self.linear(x)
+        return self.norm(y, residual=y)
+
+
+def on_rank_mixes_precision(rank, backend, version):
+    model = randomized(Residual())
+    exact = copy.deepcopy(model)
+    if version == 2:
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+        ours = fully_shard(model, mesh=DeviceMesh("cpu", [0, 1]), mp_policy=policy)
+    else:
+        ours = FullyShardedDataParallel(
+            model,
+            device_id=torch.device("cpu"),
+            mixed_precision=MixedPrecision(param_dtype=torch.bfloat16),
+            auto_wrap_policy=ModuleWrapPolicy([nn.Embedding]),
+        )
+    input = torch.randn(20, 4)
+    with on_kernels(2):
+        output = ours(input)
+        output.sum().backward()
+    assert output.dtype == torch.bfloat16
+    torch.testing.assert_close(output.float(), exact(input), rtol=0.05, atol=0.05)
+    torch.testing.assert_close(list(model.buffers()), list(exact.buffers()), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_in_mixed_precision(ranks, cpu, version):
+    ranks[2].run(on_rank_mixes_precision, cpu, version)
+
+
+def on_rank_checkpoints_selectively(rank, backend):
+    layer = randomized(bn_ext.SyncBatchNorm(8, device=backend.device))
+    twin, input = copy.deepcopy(layer), backend.randn(2, 16, 8)[rank]
+    for policy in ("mul", "everything"):
+        with on_kernels():
+            found = gradients(
+                selectively(lambda x: (x + 0.5 * layer(x)).tanh(), policy), layer, input
+            )
+        assert_identical(found, gradients(lambda x: (x + 0.5 * twin(x)).tanh(), twin, input))
+        assert_identical(layer.state_dict(), twin.state_dict())
+
+
+def test_selective_checkpointing(ranks, path):
+    ranks[2].run(on_rank_checkpoints_selectively, path)

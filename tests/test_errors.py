@@ -11,7 +11,8 @@ from torch import nn
 
 import bn_ext
 from bn_ext import native
-from bn_ext.call import Call
+from bn_ext.activations import activate
+from bn_ext.call import BUFFERS, Call
 
 from .parity import assert_identical, randomized, twins
 
@@ -168,15 +169,21 @@ def test_the_binding_survives_any_argument(path):
     def valid_arguments():
         x, vector = path.randn(6, 4, 5), path.randn(4)
         counter = torch.zeros((), dtype=torch.int64, device=path.device)
-        call = Call(
-            vector + 1, vector.exp(), counter, x[:, 0] > 0, training=True, activation="relu"
-        )
+        buffers = dict(zip(BUFFERS, (vector + 1, vector.exp(), counter), strict=True))
+        call = Call(**buffers, mask=x[:, 0] > 0, training=True, update=True, activation="relu")
+        needed = [True, True, True, True]
         table = path.randn(1, 3, 4, dtype=torch.float64).exp()
         shared = [x, vector, vector, x, list(call)]
         return chance.choice(
             [
-                (native.module.forward, [*shared, x + 0, table, None, True]),
-                (native.module.backward, [*shared, table, x, x + 0, vector + 0, None, x + 0, None]),
+                (native.module.forward_into, [*shared, x + 0, table, None]),
+                (native.module.forward, shared),
+                (native.module.reapply, [*shared, table]),
+                (native.module.backward, [*shared, table, x, needed, torch.float32, None]),
+                (
+                    native.module.backward_into,
+                    [*shared, table, x, x + 0, vector + 0, None, x + 0, None],
+                ),
             ]
         )
 
@@ -206,3 +213,22 @@ def test_the_binding_survives_any_argument(path):
             warnings.simplefilter("ignore")
             refused += isinstance(outcome(function, *arguments), tuple)
     assert 750 < refused < 1500
+
+
+@pytest.mark.parametrize("error", [TypeError, AttributeError, IndexError])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_only_a_refusal_leads_to_plain_torch(monkeypatch, error, direction):
+    def broken(*_):
+        raise error("planted")
+
+    monkeypatch.setattr(native.module, direction, broken)
+    for lengths in (None, [1] * 9):
+        with pytest.raises(error, match="planted"):
+            bn_ext.BatchNorm1d(4)(torch.randn(9, 4), lengths=lengths).sum().backward()
+
+
+def test_an_unknown_activation_computes_nothing():
+    with pytest.raises(ValueError, match="no formula for the activation tanh"):
+        activate(torch.ones(1), "tanh", 0.01)
+    with pytest.raises(native.module.Refusal, match="activation is unknown"):
+        native.module.infer(torch.randn(9, 4), None, None, None, Call("tanh", training=True))

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 import bn_ext
+from bn_ext.activations import ACTIVATIONS
 
 from .backends import on_kernels
 from .layouts import LAYOUTS
 from .parity import DTYPES, assert_identical, assert_same_state, check_step, randomized, twins
 
 SHAPES = [(70, 37), (400, 3), (30, 5, 3), (4, 6, 150)]
-ACTIVATIONS = ["relu", "relu6", "leaky_relu", "silu", "gelu"]
+FOLLOWING = [name for name, each in ACTIVATIONS.items() if each.module]
 
 
 def positions(shape):
@@ -78,7 +79,7 @@ def test_a_gpu_clamps_lengths_that_are_out_of_range(any_backend, layout):
 
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("dtypes", ["float32", "float64", "bfloat16-mixed", "float16"])
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS, "relu_first"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_activation_and_residual(backend, activation, dtypes, residual):
     for index, shape in enumerate(SHAPES):
         options = {"activation": activation, "negative_slope": 0.2, "training": index != 1}
@@ -86,7 +87,7 @@ def test_activation_and_residual(backend, activation, dtypes, residual):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", FOLLOWING)
 def test_activations_over_their_whole_range(backend, activation, dtype):
     extremes = torch.tensor([0, 6, 87, 89, 104, 710, 750, 1e10, 1e18, float("nan")])
     z = torch.cat([torch.linspace(-30, 30, 999), extremes, -extremes]).to(backend.device, dtype)
@@ -100,6 +101,9 @@ def test_activations_over_their_whole_range(backend, activation, dtype):
     if activation == "relu6":
         # At NaN, stock's is 0 in whole vectors and 1 after them. Ours is always ReLU's.
         expected_slope = expected_slope.masked_fill(z.isnan(), 1)
+    if activation in ("hardswish", "elu"):
+        # Here stock's is NaN in whole vectors, as ours always is.
+        expected_slope = expected_slope.masked_fill(z.isnan(), float("nan"))
     close = 1e-6 if dtype == torch.float32 else 1e-14
     torch.testing.assert_close(
         (output, slope),
@@ -175,7 +179,7 @@ def test_everything_at_once(backend):
     assert list(layer.state_dict()) == list(nn.BatchNorm1d(7).state_dict())
 
 
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS, "relu_first"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_backward_saves_nothing_of_the_input_size_but_its_operands(path, activation):
     layer = randomized(bn_ext.BatchNorm1d(8, activation=activation, device=path.device))
     input, residual = (path.randn(500, 8, requires_grad=True) for _ in range(2))

@@ -1,6 +1,7 @@
-"""What Inductor folds into a norm, and what it must leave alone."""
+"""What the two compilers fold into a norm, and what they must leave alone."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -23,21 +24,29 @@ def after_inductors_first_passes(graph, inputs):
     return torch._dynamo.lookup_backend("aot_eager")(pre_grad_passes(graph, inputs), inputs)
 
 
-def folded(model, path, monkeypatch, compiler=after_inductors_first_passes, training=True):
+@pytest.fixture(params=["inductor's passes", "backend", "backend, unconverted"])
+def route(request):
+    compiler = "bn_ext" if "backend" in request.param else after_inductors_first_passes
+    return {"compiler": compiler, "converts": "unconverted" not in request.param}
+
+
+def folded(model, path, monkeypatch, compiler, converts=True, training=True):
     """Checks `model(norm, x, other)` against stock. Returns what each kernel call took on."""
     norm = nn.BatchNorm1d(6).train(training)
     ours, stock = twins(norm, path)
+    ours = ours if converts else bn_ext.revert(ours)
     with torch.no_grad():
         # Wide enough to pass ReLU6's upper bound.
         for layer in (ours, stock):
             layer.weight *= 5
-    calls, forward = [], native.module.forward
+    calls = []
 
-    def spy(input, weight, bias, residual, call, *rest):
+    def spy(forward, input, weight, bias, residual, call, *rest):
         calls.append("+" * (residual is not None) + (Call(*call).activation or ""))
-        forward(input, weight, bias, residual, call, *rest)
+        return forward(input, weight, bias, residual, call, *rest)
 
-    monkeypatch.setattr(native.module, "forward", spy)
+    for name in ("forward", "forward_into"):
+        monkeypatch.setattr(native.module, name, partial(spy, getattr(native.module, name)))
     leaves, gradient = [path.randn(20, 6, requires_grad=True) for _ in range(2)], path.randn(20, 6)
 
     def step(function, layer):
@@ -66,6 +75,11 @@ ACTIVATIONS = {
     "named slope": (lambda y: F.leaky_relu(input=y, negative_slope=2), "leaky_relu"),
     "SiLU": (nn.SiLU(), "silu"),
     "GELU": (nn.GELU(), "gelu"),
+    "Hardswish": (nn.Hardswish(True), "hardswish"),
+    "ELU": (nn.ELU(), "elu"),
+    "Mish": (nn.Mish(), "mish"),
+    "scaled ELU": (nn.ELU(0.5), ""),
+    "plain Hardtanh": (F.hardtanh, ""),
     "two": (nn.Sequential(nn.ReLU(), nn.SiLU()), "relu"),
     "approximate GELU": (nn.GELU("tanh"), ""),
     "Hardtanh": (nn.Hardtanh(0, 5), ""),
@@ -74,9 +88,9 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(path, monkeypatch, name):
+def test_activations(path, monkeypatch, route, name):
     activation, expected = ACTIVATIONS[name]
-    assert folded(lambda norm, x, _: activation(norm(x)), path, monkeypatch) == [expected]
+    assert folded(lambda norm, x, _: activation(norm(x)), path, monkeypatch, **route) == [expected]
 
 
 def residual_block(norm, x, other):
@@ -124,6 +138,19 @@ def changed_in_between(norm, x, other):
     return y + other
 
 
+def operators_in_between(norm, x, other):
+    y = norm(x)
+    shortcut = (other * other).sin() * other.cos()
+    y += shortcut
+    return y.relu()
+
+
+def statistics_read_in_between(norm, x, other):
+    y = norm(x)
+    shifted = other + norm.running_mean
+    return (y + shifted).relu()
+
+
 def activation_without_gradient(norm, x, other):
     y = norm(x)
     with torch.no_grad():
@@ -144,7 +171,10 @@ MODELS = {
     "second sum": (lambda norm, x, other: (norm(x) + other + x).relu(), ["+"]),
     "sum that others see": (sum_that_others_see, [""]),
     "output used twice": (output_used_twice, [""]),
-    "changed in between": (changed_in_between, [""]),
+    "changed in between": (changed_in_between, ["+"]),
+    "operators in between": (operators_in_between, ["+relu"]),
+    "statistics read in between": (statistics_read_in_between, [""]),
+    "idle dropout": (lambda norm, x, _: F.dropout(norm(x), 0.5, False).relu(), ["relu"]),
     "activation without gradient": (activation_without_gradient, ["", ""]),
     "scaled sum": (lambda norm, x, other: torch.add(norm(x), other, alpha=2), [""]),
     "broadcast sum": (lambda norm, x, other: other[0] + norm(x), [""]),
@@ -152,7 +182,7 @@ MODELS = {
     "transposed sum": (lambda norm, x, other: other.T.contiguous().T + norm(x), [""]),
     "ReLU before": (lambda norm, x, other: norm((x * other).relu_()), ["relu_first"]),
     "ReLU before and after": (lambda norm, x, other: norm((x * other).relu()).relu(), ["relu"]),
-    "ReLU between": (lambda norm, x, _: norm(norm(x).relu()), ["", "relu_first"]),
+    "ReLU between": (lambda norm, x, _: norm(norm(x).relu()), ["relu", ""]),
     "ReLU of an input": (lambda norm, _, other: norm(other.relu_()) * other, [""]),
     "ReLU of a view": (lambda norm, x, other: norm((y := x * other)[:].relu_()) * y, [""]),
     "ReLU used twice": (lambda norm, x, other: norm(y := (x * other).relu()) * y, [""]),
@@ -162,9 +192,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_sums_and_what_stands_in_the_way(path, monkeypatch, name):
+def test_sums_and_what_stands_in_the_way(path, monkeypatch, route, name):
     model, expected = MODELS[name]
-    assert folded(model, path, monkeypatch) == expected
+    assert folded(model, path, monkeypatch, **route) == expected
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -173,7 +203,7 @@ def test_sums_and_what_stands_in_the_way(path, monkeypatch, name):
 )
 def test_through_all_of_inductor(path, monkeypatch, name, training):
     model, expected = MODELS[name]
-    assert folded(model, path, monkeypatch, "inductor", training) == expected
+    assert folded(model, path, monkeypatch, "inductor", training=training) == expected
 
 
 def test_the_caller_may_change_a_residual_that_it_gets_back(path):

@@ -120,7 +120,7 @@ def test_one_rank_of_nccl(gpu, tmp_path):
         layer, input, gradient = job(gpu, (4096, 400))
         synchronized = copy.deepcopy(layer)
         # A world of one would skip the collectives.
-        synchronized._group = lambda _: torch.distributed.group.WORLD
+        synchronized._group = lambda: torch.distributed.group.WORLD
         with on_kernels(6):
             torch.testing.assert_close(
                 step_bits(synchronized, input, gradient), step_bits(layer, input, gradient)

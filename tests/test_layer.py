@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bn_ext
+from bn_ext.call import OPTIONS
 
 from .backends import on_kernels
 from .parity import assert_identical, assert_same_gradients, assert_same_state, randomized, twins
@@ -23,7 +25,7 @@ def test_a_new_layer_looks_like_stock(name, arguments):
     assert repr(ours) == repr(stock)
     assert_identical(ours.state_dict(), stock.state_dict())
     assert ours.state_dict()._metadata == stock.state_dict()._metadata == {"": {"version": 2}}
-    assert isinstance(ours, type(stock)) or name == "SyncBatchNorm"
+    assert isinstance(ours, type(stock))
 
 
 @pytest.mark.parametrize(
@@ -162,3 +164,58 @@ def test_a_lazy_layer_takes_the_extras_and_a_checkpoint():
     input = torch.randn(2, 7, 5)
     assert_identical(lazy(input, lengths=[7, 3]), trained(input, lengths=[7, 3]))
     assert lazy.num_features == 5
+
+
+@pytest.mark.parametrize("name", ["weight", "bias", "running_var", "eps", "momentum"])
+def test_a_class_property_overrides_what_the_layer_holds(path, name):
+    """SimpleFSDP gathers a parameter so."""
+
+    def doubled(layer):
+        return 2 * {**vars(layer), **layer._parameters, **layer._buffers}[name]
+
+    ours, stock = twins(nn.BatchNorm1d(4, eps=0.1).train(name != "running_var"), path)
+    for layer in (ours, stock):
+        layer.__class__ = type("Overridden", (type(layer),), {name: property(doubled)})
+    input = path.randn(9, 4)
+    with on_kernels(1):
+        torch.testing.assert_close(ours(input), stock(input))
+    assert_same_state(ours, stock)
+
+
+@pytest.mark.parametrize("victim", ["input", "weight", "bias"])
+def test_a_tensor_that_stops_requiring_gradients_before_backward(path, victim):
+    found = []
+    input, gradient = path.randn(2, 9, 4)
+    for layer in twins(nn.BatchNorm1d(4), path):
+        tensors = {"input": input.clone().requires_grad_(), **dict(layer.named_parameters())}
+        output = layer(tensors["input"])
+        tensors[victim].requires_grad_(False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            output.backward(gradient, create_graph=True)
+        found.append([each.grad for each in tensors.values()])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("victim", ["input", "mask", "residual"])
+def test_an_inference_tensor_raises_before_anything_changes(path, victim):
+    layer = bn_ext.BatchNorm1d(4, activation="relu", device=path.device)
+    given = {"input": path.randn(9, 4), "mask": path.randn(9) > -9, "residual": path.randn(9, 4)}
+    with torch.inference_mode():
+        given[victim] = given[victim].clone()
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved for backward"):
+        layer(**given)
+    assert layer.num_batches_tracked == 0 and not layer.running_mean.any()
+    with torch.no_grad(), on_kernels(1):
+        layer(**given)
+
+
+@pytest.mark.parametrize(
+    "name", [*NAMES, "LazyBatchNorm2d", "SyncBatchNorm", "batch_norm", "convert"]
+)
+def test_signatures_show_every_option(name):
+    parameters = inspect.signature(getattr(bn_ext, name)).parameters
+    assert {option: parameters[option].default for option in OPTIONS} == OPTIONS
+    assert all(
+        each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values()
+    )

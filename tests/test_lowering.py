@@ -44,7 +44,7 @@ def generated(model, input, **options):
 def overwrites_its_gradient(source):
     """For each backward call in turn."""
     calls = re.findall(
-        r"module\.backward\(.*, (\w+|\w+\(.*\)), (\w+), \w+, \w+, \w+, None\)", source
+        r"module\.backward_into\(.*, (\w+|\w+\(.*\)), (\w+), \w+, \w+, \w+, None\)", source
     )
     return [grad_output == grad_input for grad_output, grad_input in calls]
 
@@ -57,7 +57,7 @@ def dense(width):
 def test_the_kernels_are_called_directly_and_reuse_a_spent_gradient(dynamic):
     model = nn.Sequential(nn.BatchNorm1d(6), nn.ReLU(), dense(6), nn.BatchNorm1d(6), nn.SiLU())
     forward, backward = generated(model, torch.randn(20, 6), dynamic=dynamic)
-    assert forward.count("module.forward(") == 2
+    assert forward.count("module.forward_into(") == 2
     assert not re.search(r"torch\.ops|cpp_fused", forward + backward)
     # The first gradient is the caller's.
     assert overwrites_its_gradient(backward) == [False, True]
@@ -139,6 +139,6 @@ def test_cached_code_serves_a_later_process_but_not_another_release(tmp_path):
 
     hits_the_cache()
     assert hits_the_cache() == "True\n"
-    with (package / "kernels.py").open("a") as source:
+    with (package / "layers.py").open("a") as source:
         source.write(f"# {os.urandom(8).hex()}\n")
     assert hits_the_cache() == "False\n"

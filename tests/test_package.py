@@ -1,5 +1,7 @@
 """Importing, the self-check, and the benchmark's command line."""
 
+import ast
+import doctest
 import json
 import os
 import shutil
@@ -13,6 +15,7 @@ import torch
 import bn_ext
 from benchmarks import chart
 from benchmarks.operations import check
+from bn_ext.native.connection import connect
 
 from .backends import REAL_MODULE
 
@@ -74,3 +77,31 @@ def test_the_benchmark_times_neither_a_fallback_nor_a_wrong_result():
         check(lambda: [input], lambda: [input], torch.float32)
     with pytest.raises(RuntimeError, match="is wrong"):
         check(lambda: [bn_ext.BatchNorm1d(4)(input)], lambda: [input], torch.float32)
+
+
+@pytest.mark.parametrize("name", ["call_fields", "activations"])
+def test_a_native_module_from_other_sources_is_an_error(monkeypatch, name):
+    monkeypatch.setattr(REAL_MODULE, name, getattr(REAL_MODULE, name)[::-1])
+    with pytest.raises(ImportError, match=f"built from other sources: its {name}"):
+        connect(REAL_MODULE)
+
+
+def test_the_stub_lists_what_the_native_module_holds():
+    stub = ast.parse(Path(bn_ext.__file__).with_name("_C.pyi").read_text()).body
+    names = {
+        getattr(each, "name", None) or each.target.id
+        for each in stub
+        if isinstance(each, ast.FunctionDef | ast.ClassDef | ast.AnnAssign)
+    }
+    public = [{name for name in each if name[0] != "_"} for each in (names, dir(REAL_MODULE))]
+    assert public[0] == public[1]
+
+
+@pytest.mark.parametrize("name", bn_ext.__all__)
+def test_each_public_name_has_an_example_that_runs(name):
+    scope = {"torch": torch, "nn": torch.nn, "bn_ext": bn_ext}
+    example = doctest.DocTestParser().get_doctest(
+        getattr(bn_ext, name).__doc__, scope, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert attempted and not failed

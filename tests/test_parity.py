@@ -1,14 +1,27 @@
 """The plain layer against float64 and against stock, on every backend."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import bn_ext
+from bn_ext.call import Call
+from bn_ext.native import results
 
 from .backends import on_kernels
 from .layouts import LAYOUTS
-from .parity import DTYPES, assert_same_gradients, assert_same_state, check_step, randomized, twins
+from .parity import (
+    DTYPES,
+    assert_same_gradients,
+    assert_same_state,
+    check_step,
+    in_plain_torch,
+    randomized,
+    twins,
+)
 
 SHAPES = [(20, 5), (67, 129), (700, 3), (300, 1), (3, 1100), (40, 6, 3), (5, 7, 131), (2, 1, 2500)]
 
@@ -163,3 +176,21 @@ def test_an_empty_batch_counts_and_changes_nothing_else(backend, shape):
     assert layer.running_mean.equal(mean) and layer.running_var.equal(var)
     assert layer.num_batches_tracked == 1 and input.grad.shape == shape
     assert not layer.weight.grad.any() and not layer.bias.grad.any()
+
+
+@pytest.mark.parametrize("route", [lambda layer: layer, in_plain_torch], ids=["kernels", "plain"])
+@pytest.mark.parametrize(
+    "shape",
+    [(8, 1, 5, 5), (8, 3, 1, 1), (1, 3, 4, 1), (4, 3, 1), (4, 1), (2, 1, 3, 1, 3), (2, 3, 4, 5)],
+)
+def test_every_stride_of_the_output_is_stocks(shape, route):
+    stock = getattr(nn, f"BatchNorm{max(len(shape) - 2, 1)}d")(shape[1])
+    ours = bn_ext.convert(copy.deepcopy(stock))
+    for order in itertools.permutations(range(len(shape))):
+        back = [order.index(dim) for dim in range(len(shape))]
+        sizes = [shape[dim] for dim in order]
+        for input in (torch.randn(sizes), torch.randn(*sizes, 2)[..., 0]):
+            input = input.permute(back)
+            expected = stock(input).stride()
+            assert route(ours)(input).stride() == expected, input.stride()
+            assert results.new_output(input, Call()).stride() == expected, input.stride()

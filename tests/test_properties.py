@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 
-from bn_ext import kernels
+from bn_ext import native
+from bn_ext.activations import ACTIVATIONS
 from bn_ext.call import Call
+from bn_ext.native import results
 
 from .layouts import LAYOUTS
 from .parity import DTYPES, assert_identical, check_step
@@ -34,9 +36,7 @@ def random_call(chance):
 
 def random_extras(chance, shape):
     extras = {
-        "activation": chance.choice(
-            [None, None, "relu", "relu6", "leaky_relu", "silu", "gelu", "relu_first"]
-        ),
+        "activation": chance.choice([None, None, *ACTIVATIONS]),
         "negative_slope": chance.choice([0.01, -0.3]),
         "residual": chance.random() < 0.4,
         "channel_dim": chance.choice([1, -1]),
@@ -83,12 +83,16 @@ def test_the_input_gradient_may_overwrite_the_output_gradient(cpu, set_threads, 
         dtype, parameter_dtype = DTYPES[options["dtypes"]]
         fields = {name: options[name] for name in options.keys() & Call._fields}
         weight, bias, mean, var = torch.rand(4, shape[options["channel_dim"]]).to(parameter_dtype)
-        call = Call(mean, var, **fields)._replace(allow_single_element=True)
+        call = Call(running_mean=mean, running_var=var, **fields)._replace(
+            allow_single_element=True
+        )
         input, residual = (LAYOUTS[options["layout"]](torch.randn(shape).to(dtype)) for _ in "ab")
         operands = input, weight, bias, residual if options["residual"] else None
-        saved = *operands, call, kernels.forward(*operands, call)[1]
+        saved = *operands, call, native.module.forward(*operands, call)[1]
         needed = True, True, True, options["residual"]
-        gradients = kernels.new_gradients(saved, needed, parameter_dtype)
-        expected = kernels.backward(saved, gradients[0].normal_(), needed, parameter_dtype)
-        kernels.run_backward(saved, gradients[0], gradients)
+        gradients = results.new_gradients(input, weight, call, needed, parameter_dtype)
+        expected = native.module.backward(
+            *saved, gradients[0].normal_(), needed, parameter_dtype, None
+        )
+        native.module.backward_into(*saved, gradients[0], *gradients, None)
         assert_identical(gradients, expected)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import bn_ext
+from bn_ext.call import OPTIONS
 
 from .backends import on_kernels
 from .parity import assert_identical, randomized
@@ -58,3 +59,27 @@ def test_an_old_checkpoint_without_the_counter():
     layer = bn_ext.BatchNorm1d(4)
     layer.load_state_dict(old)
     assert_identical(dict(layer.state_dict()), old | {"num_batches_tracked": torch.tensor(0)})
+
+
+def folded_model():
+    entry = torch.load(Path(__file__).parent / "stored/0.1.0.pt", weights_only=False)[-1]
+    assert type(entry["layer"][1]) is bn_ext.conversion.FoldedActivation
+    return entry["layer"], entry["input"], entry["output"]
+
+
+@pytest.mark.parametrize("migrate", [bn_ext.convert, bn_ext.revert])
+def test_a_folded_activation_goes_back_to_its_place(migrate):
+    model, input, output = folded_model()
+    migrate(model[:2])
+    assert type(model[1]) is nn.LeakyReLU and getattr(model[0], "activation", None) is None
+    torch.testing.assert_close(model(input), output)
+
+
+def test_a_pickle_from_before_an_option_existed_gets_its_default():
+    state = bn_ext.BatchNorm1d(4, activation="elu").__getstate__()
+    assert state["_bn_ext_options"] == {"activation": "elu"}
+    old = {name: value for name, value in state.items() if name != "_bn_ext_options"}
+    for stored in (state, old | {"activation": "elu"}):
+        layer = bn_ext.BatchNorm1d.__new__(bn_ext.BatchNorm1d)
+        layer.__setstate__(stored)
+        assert {name: getattr(layer, name) for name in OPTIONS} == OPTIONS | {"activation": "elu"}

@@ -71,7 +71,7 @@ def test_the_work_divides_evenly(cpu, pytestconfig, threads):
             if layout == "contiguous"
             else torch.empty(shape[:1] + shape[:0:-1]).transpose(1, -1)
         )
-        plan = native.module.describe_plan(input, output, Call(None, None, training=True), threads)
+        plan = native.module.describe_plan(input, output, Call(training=True), threads)
         # A thread is only woken for enough work to repay it.
         assert plan["threads"] >= min(threads, input.numel() // 65536), shape
         busiest = -(-plan["tasks"] // plan["threads"]) / plan["tasks"] * input.numel()

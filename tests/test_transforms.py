@@ -7,12 +7,11 @@ import torch
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.flop_counter import FlopCounterMode
 
 import bn_ext
 
 from .backends import on_kernels
-from .parity import assert_same_state, check_step, twins
+from .parity import assert_same_state, check_step, in_plain_torch, twins
 from .test_properties import random_calls
 
 EXTRAS = [
@@ -103,19 +102,10 @@ def test_transforms_agree_with_stock(path, name, mode):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_plain_torch_formulation_keeps_the_same_promises(path, seed):
-    def under_a_dispatch_mode(layer):
-        def run(*arguments, **extras):
-            with FlopCounterMode(display=False), bn_ext.explain() as explanation:
-                output = layer(*arguments, **extras)
-            assert explanation.fallbacks == ["a dispatch mode is active"]
-            return output
-
-        return run
-
     for shape, call in random_calls(seed, 20, 5000, with_extras=True):
-        check_step(path, shape, run=under_a_dispatch_mode, kernels=False, **call)
+        check_step(path, shape, run=in_plain_torch, kernels=False, **call)
     offset = torch.randn(20_000, 4) + 1e4
-    check_step(path, offset, run=under_a_dispatch_mode, kernels=False, momentum=1.0)
+    check_step(path, offset, run=in_plain_torch, kernels=False, momentum=1.0)
 
 
 def test_tensor_subclasses(path):

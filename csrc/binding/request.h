@@ -1,27 +1,12 @@
 // Builds a Problem from Python's arguments, checking each against the input.
 #pragma once
 
+#include <vector>
+
+#include "binding/call.h"
 #include "binding/tensor.h"
 
 namespace bn::binding {
-
-// The fields of bn_ext.call.Call, in order.
-enum Field {
-  kRunningMeanField,
-  kRunningVarField,
-  kCounterField,
-  kMaskField,
-  kLengthsField,
-  kTrainingField,
-  kMomentumField,
-  kEpsField,
-  kActivationField,
-  kNegativeSlopeField,
-  kChannelDimField,
-  kGhostBatchSizeField,
-  kAllowSingleElementField,
-  kFieldCount
-};
 
 enum class Use { kRead, kUpdate, kFill };
 
@@ -32,32 +17,38 @@ class Request {
   Request(py::handle input, py::handle weight, py::handle bias, py::handle residual,
           py::handle call);
 
-  py::handle field(Field field) const { return PyTuple_GET_ITEM(call_.ptr(), field); }
-  bool flag(Field field) const;
-  double number(Field field) const;
+  const Call& call() const { return call_; }
+  const Tensor& input() const { return input_; }
   DLDevice device() const { return input_.device; }
+  int channel_dim() const { return channel_dim_; }
 
   // A tensor like the input.
   void set_operand(Operand operand, py::handle object, const char* name);
-  Series per_channel(py::handle object, const char* name, Use use);
-  // Contiguous float64 of shape (*groups, rows, channels). A `groups` of 0 is read off the tensor.
-  // On the CPU, a bytearray of that size will do.
+  // The weight, the bias or a gradient of theirs.
+  Series parameter(py::handle object, const char* name, Use use);
+  void set_running();
+  // Contiguous float64 of shape (groups, rows, channels). A `groups` of 0 is read off the tensor.
   double* table(py::handle object, const char* name, Index& groups, Index rows) const;
-  int64_t* counter() const;
 
   Problem problem{};
 
  private:
   Tensor beside_input(py::handle object, const char* name, bool never_negated = false) const;
-  View view_of(const Tensor& tensor) const;
+  Series per_channel(const Tensor& tensor, Use use) const;
+  bool may_accompany_input(Dtype dtype) const;
+  // The tensor, or a copy if no one stride walks its `count` dimensions from `first` on.
+  Tensor walkable(const Tensor& tensor, int first, int count);
+  View view_of(const Tensor& tensor);
+  int64_t* counter() const;
   void set_groups();
   void set_activation();
   void set_padding();
 
-  const py::handle call_;
+  const Call call_;
   const Tensor input_;
   int channel_dim_ = 1, first_spatial_dim_ = 2;
   bool has_parameters_ = false;
+  std::vector<py::object> copies_;
 };
 
 }  // namespace bn::binding

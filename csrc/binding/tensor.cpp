@@ -11,16 +11,8 @@ bool operator==(DLDataType a, DLDataType b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
 }
 
-// DLPack does not show this bit.
-bool is_negated(py::handle tensor) {
-  const auto negated = py::reinterpret_steal<py::object>(
-      PyObject_CallOneArg(torch_api().is_neg.ptr(), tensor.ptr()));
-  if (!negated) throw py::error_already_set();
-  return negated.ptr() == Py_True;
-}
-
-// A tensor without memory has its offset for an address. Asking for that is slow, and needless
-// where the address is larger than any offset.
+// A tensor without storage reports the address 0 + its storage offset. Asking for the offset is
+// slow, so that is done only for an address small enough to be one.
 bool points_nowhere(py::handle tensor, const char* data, int element_size) {
   constexpr uintptr_t kLargestOffset = uintptr_t{1} << 38;
   const auto address = reinterpret_cast<uintptr_t>(data);
@@ -30,13 +22,14 @@ bool points_nowhere(py::handle tensor, const char* data, int element_size) {
 
 }  // namespace
 
-Tensor::Tensor(py::handle object, const char* name, bool never_negated) : name_(name) {
+Tensor::Tensor(py::handle object, const char* name, bool never_negated)
+    : object(object), name_(name) {
   const TorchApi& torch = torch_api();
-  const py::handle object_type = py::type::handle_of(object);
-  if (!object_type.is(torch.tensor_type) && !object_type.is(torch.parameter_type)) {
+  if (!is_plain_tensor(object)) {
     refuse(std::string("is a ") + Py_TYPE(object.ptr())->tp_name + ", not a plain tensor");
   }
-  if (!never_negated && is_negated(object)) refuse("is lazily negated");
+  // DLPack does not show this bit.
+  if (!never_negated && ask(torch.is_neg, object)) refuse("is lazily negated");
 
   DLTensor tensor;
   if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
@@ -106,11 +99,11 @@ void Tensor::require_dense(bool row_major) const {
   }
 }
 
-Index Tensor::joint_stride(int first, int count) const {
+std::optional<Index> Tensor::joint_stride(int first, int count) const {
   Index stride = count > 0 ? strides[first + count - 1] : 0, walked = 1;
   for (int dim = first + count - 1; dim >= first && !is_empty(); walked *= shape[dim--]) {
     if (walked == 1) stride = strides[dim];
-    if (shape[dim] > 1 && strides[dim] != stride * walked) refuse("has scattered positions");
+    if (shape[dim] > 1 && strides[dim] != stride * walked) return std::nullopt;
   }
   return stride;
 }

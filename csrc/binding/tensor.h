@@ -34,9 +34,12 @@ class Tensor {
   // No gaps, and no element twice. In `row_major` order, or in any.
   void require_dense(bool row_major) const;
   Dtype floating_dtype() const;
-  // The one stride that walks `count` dimensions from `first` on.
-  Index joint_stride(int first, int count) const;
+  // The one stride that walks `count` dimensions from `first` on, if there is one.
+  std::optional<Index> joint_stride(int first, int count) const;
 
+  bool is_empty() const;
+
+  py::handle object;
   char* data;  // never null, not even if there are no elements
   DLDevice device;
   DLDataType type;
@@ -44,8 +47,6 @@ class Tensor {
   Index shape[kMaxRank], strides[kMaxRank];
 
  private:
-  bool is_empty() const;
-
   const char* name_;
 };
 

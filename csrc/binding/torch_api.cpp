@@ -31,6 +31,14 @@ void load_torch_api() {
   api.tensor_type = py::object(torch.attr("Tensor")).release();
   api.parameter_type = py::object(torch.attr("nn").attr("Parameter")).release();
   api.is_neg = py::object(api.tensor_type.attr("is_neg")).release();
+  api.is_inference = py::object(api.tensor_type.attr("is_inference")).release();
+  api.is_grad_enabled = py::object(torch.attr("is_grad_enabled")).release();
+  for (const auto& [dtype, name] : {std::pair{Dtype::kFloat16, "float16"},
+                                    {Dtype::kBFloat16, "bfloat16"},
+                                    {Dtype::kFloat32, "float32"},
+                                    {Dtype::kFloat64, "float64"}}) {
+    api.dtypes[int(dtype)] = py::object(torch.attr(name)).release();
+  }
   api.exchange = find_exchange(api.tensor_type);
   // A lookup in torch's extension module also searches the libraries that it depends on.
   const py::bytes path =

@@ -29,7 +29,7 @@ ask_python(BN_DLPACK_DIR -m tvm_ffi.config --dlpack-includedir)
 
 # The module, with the given file choosing its backends.
 function(add_binding devices_source)
-  set(sources module.cpp request.cpp tensor.cpp torch_api.cpp)
+  set(sources module.cpp passes.cpp request.cpp results.cpp shortcut.cpp tensor.cpp torch_api.cpp)
   list(TRANSFORM sources PREPEND "${BN_SOURCE_DIR}/binding/")
   pybind11_add_module(_C NO_EXTRAS ${sources} ${devices_source})
   target_include_directories(_C SYSTEM PRIVATE "${BN_DLPACK_DIR}")

@@ -1,0 +1,1 @@
+"""What lets our layers stand in other people's classes, containers and tools."""

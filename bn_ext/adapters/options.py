@@ -1,0 +1,112 @@
+"""A layer's options as attributes."""
+
+import sys
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ..call import OPTIONS, Call, check_options
+from ..private.modules import registries
+from . import tools
+
+_DEFAULTS = tuple(OPTIONS.values())
+_ACTIVATION = Call._fields.index("activation")
+# Where a pickle holds the options that differ from their defaults, by name.
+_PICKLED = "_bn_ext_options"
+
+
+class _Option:
+    """It gives way to an attribute of that name which the layer had before it was converted."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        if layer is None:
+            return self
+        for registry in registries(layer):
+            if self.name in registry:
+                return registry[self.name]
+        return getattr(Call(*layer._option_values), self.name)
+
+    def __set__(self, layer: Any, value: Any) -> None:
+        if self.name in vars(layer):
+            vars(layer)[self.name] = value
+        else:
+            layer._set_options({self.name: value})
+
+    def __delete__(self, layer: Any) -> None:
+        if self.name not in vars(layer):
+            raise AttributeError(f"the option {self.name} cannot be deleted")
+        del vars(layer)[self.name]
+
+
+def watched(name: str) -> Any:
+    """An attribute that tools read as they rebuild a layer, which is our chance to object."""
+
+    def get(layer: Any) -> Any:
+        if not is_dynamo_compiling():
+            tools.check_reader(layer, sys._getframe(1))
+        try:
+            return layer.__dict__[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def set(layer: Any, value: Any) -> None:
+        layer.__dict__[name] = value
+
+    return property(get, set)
+
+
+class WithOptions(nn.Module):
+    """Keeps the options in one tuple. The native module reads that at once, Dynamo guards it at
+    once, and no name in it can clash with an attribute of someone else's class."""
+
+    _option_values = _DEFAULTS
+
+    def _has_activation(self) -> bool:
+        return self._option_values[_ACTIVATION] is not None
+
+    def _changed_options(self) -> dict[str, Any]:
+        values = zip(OPTIONS, self._option_values, strict=True)
+        return {name: value for name, value in values if value != OPTIONS[name]}
+
+    def _check_options(self, options: dict[str, Any]) -> None:
+        check_options(options)
+
+    def _set_options(self, options: dict[str, Any]) -> None:
+        self._check_options(options)
+        merged = OPTIONS | self._changed_options() | options
+        # The operators' schemas and TorchScript want the declared types.
+        vars(self)["_option_values"] = tuple(
+            value if OPTIONS[name] is None else type(OPTIONS[name])(value)
+            for name, value in merged.items()
+        )
+
+    def options_beyond_stock(self) -> dict[str, Any]:
+        """The options in use that change what the layer computes."""
+        options = self._changed_options()
+        options.pop("negative_slope", None)
+        return options
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("_option_values", None)
+        return state | {_PICKLED: self._changed_options()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        options = state.pop(_PICKLED, None)
+        # A subclass may pickle its dictionary as it is.
+        if "_option_values" in state:
+            options = dict(zip(OPTIONS, state["_option_values"], strict=False))
+        # Release 0.1.0 stored each option as an attribute.
+        elif options is None:
+            options = {name: state.pop(name) for name in OPTIONS if name in state}
+        super().__setstate__(state)
+        vars(self)["_option_values"] = tuple((OPTIONS | options).values())
+
+
+for _name in OPTIONS:
+    setattr(WithOptions, _name, _Option(_name))

@@ -1,0 +1,89 @@
+"""`torch.compile(model, backend="bn_ext")`: every norm on the kernels, and the rest run eagerly.
+
+pyproject.toml registers it as an entry point.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from ..call import Call
+from ..routing.router import run
+from . import folding, nodes, operators
+
+# The names of each function's leading arguments.
+_STOCK_NORMS: dict[Any, tuple[str, ...]] = {
+    F.batch_norm: ("input", "running_mean", "running_var", "weight", "bias"),
+    torch.batch_norm: ("input", "weight", "bias", "running_mean", "running_var"),
+}
+_DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+
+
+def compile_graph(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    # A checkpoint or a branch has a graph of its own.
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            _rewrite(each)
+    return module.forward
+
+
+def _rewrite(module: GraphModule) -> None:
+    graph = module.graph
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target in _STOCK_NORMS:
+            _adopt(node)
+    norms = [node for node in graph.nodes if node.target in folding.NORMS]
+    for norm in norms:
+        folding.fold(norm)
+    for norm in norms:
+        norm.target = _run_norm
+    for node in graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
+    ):
+        node.target = _run_checkpointed
+    module.recompile()
+
+
+def _adopt(node: Node) -> None:
+    """Turns stock's function into our operator."""
+    names = (*_STOCK_NORMS[node.target], "training", "momentum", "eps")
+    given = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    given.pop("cudnn_enabled", None)
+    operands = given.pop("input"), given.pop("weight"), given.pop("bias"), None
+    buffers = [nodes.value_of(given[name]) for name in ("running_mean", "running_var")]
+    # A tensor subclass may have a batch norm of its own, and stock has an error for the other case.
+    if type(nodes.value_of(operands[0])) is not FakeTensor or any(
+        each is not None and each.requires_grad for each in buffers
+    ):
+        return
+    call = Call(**given, update=given["training"])
+    if call.training is True and _counts_a_batch(count := node.prev):
+        call = call._replace(num_batches_tracked=count.args[0])  # type: ignore[arg-type]
+        node.graph.erase_node(count)
+    node.target, node.args, node.kwargs = operators.train, (*operands, *call), {}
+
+
+def _counts_a_batch(node: Node) -> bool:
+    """Stock's layer adds to its counter just before it normalizes."""
+    if node.target != "add_" or node.users or node.kwargs or node.args[1:] != (1,):
+        return False
+    counter: Any = node.args[0]
+    value = nodes.value_of(counter)
+    return "num_batches_tracked" in counter.name and value.dtype == torch.int64 and not value.dim()
+
+
+def _run_norm(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Tensor:
+    return run(input, weight, bias, residual, Call._make(fields))
+
+
+def _run_checkpointed(module: GraphModule, *arguments: Any, **options: Any) -> Any:
+    """torch's own operator is meant for a compiler. Run eagerly, it keeps every result."""
+    if context_fn := module.meta.get("_checkpoint_context_fn"):
+        options["context_fn"] = context_fn
+    return checkpoint(module, *arguments, **options | {"use_reentrant": False})

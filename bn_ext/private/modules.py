@@ -1,0 +1,43 @@
+"""nn.Module's internals."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as global_state
+from torch.nn.modules.batchnorm import _BatchNorm
+
+StockBatchNorm = _BatchNorm
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether some hook, global or not, sees what the module's forward takes or gives."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or global_state._global_forward_hooks
+        or global_state._global_forward_pre_hooks
+        or global_state._global_backward_hooks
+        or global_state._global_backward_pre_hooks
+    )
+
+
+def only_runs_forward(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but run the forward of its class."""
+    return not (has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl)
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dictionaries that hold a module's attributes."""
+    own = vars(module)
+    return own, *(own.get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this keeps a child that stands in two places."""
+    return module._modules

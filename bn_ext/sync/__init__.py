@@ -1,0 +1,1 @@
+"""Synchronization: statistics over the batches of several processes."""

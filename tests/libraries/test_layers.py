@@ -1,0 +1,136 @@
+"""The norms of timm and torchvision, converted."""
+
+import copy
+import pickle
+
+import pytest
+import timm
+import torch
+from timm.layers import BatchNormAct2d, FrozenBatchNormAct2d, convert_sync_batchnorm
+from torch import nn
+from torchvision.models import resnet18
+from torchvision.models.feature_extraction import create_feature_extractor
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
+
+import bn_ext
+
+from ..backends import on_kernels
+from ..parity import assert_same_gradients, assert_same_state, fused_activations
+
+
+class Doubled(BatchNormAct2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+# Each model, and what its norm fuses.
+MODELS = {
+    "ReLU": (lambda: BatchNormAct2d(4), "relu"),
+    "SiLU": (lambda: BatchNormAct2d(4, act_layer="silu"), "silu"),
+    "hardswish": (lambda: BatchNormAct2d(4, act_layer="hard_swish"), "hardswish"),
+    "no activation": (lambda: BatchNormAct2d(4, apply_act=False), None),
+    "tanh": (lambda: BatchNormAct2d(4, act_layer="tanh"), None),
+    "dropout": (lambda: BatchNormAct2d(4, drop_layer=nn.Dropout), None),
+    "subclass": (lambda: Doubled(4), "relu"),
+    "synchronized": (lambda: convert_sync_batchnorm(BatchNormAct2d(4)), "relu"),
+    "frozen": (lambda: FrozenBatchNorm2d(4), None),
+    "frozen, eps of 0": (lambda: FrozenBatchNorm2d(4, eps=0.0), None),
+    "frozen, in a sequence": (lambda: nn.Sequential(FrozenBatchNorm2d(4), nn.ReLU()), "relu"),
+    "frozen, timm's": (lambda: FrozenBatchNormAct2d(4), "relu"),
+    "torchvision's block": (lambda: Conv2dNormActivation(4, 4, activation_layer=nn.ReLU6), "relu6"),
+}
+
+
+def twins(name, **arguments):
+    stock = nn.Sequential(MODELS[name][0]())
+    for tensor in stock.state_dict().values():
+        if tensor.dim() == 1:
+            tensor.uniform_(0.5, 1.5)
+    return bn_ext.convert(copy.deepcopy(stock), fuse_activation=True, **arguments), stock
+
+
+def step(model, input):
+    torch.manual_seed(1)
+    input = input.clone().requires_grad_()
+    output = model(input)
+    output.sin().sum().backward()
+    return output, input.grad
+
+
+@pytest.mark.parametrize("sync", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_it_runs_on_the_kernels_pickles_and_reverts(name, sync):
+    (ours, stock), input = twins(name, sync=sync), torch.randn(5, 4, 3, 3)
+    ours = pickle.loads(pickle.dumps(ours))
+    for mine, theirs in zip(ours.modules(), stock.modules(), strict=True):
+        assert isinstance(mine, type(theirs))
+    with on_kernels(2), fused_activations() as fused:
+        found = step(ours, input)
+    torch.testing.assert_close(found, step(stock, input))
+    assert fused == [MODELS[name][1]] == [each.activation for each in bn_ext.summary(ours).norms]
+    assert_same_gradients(ours, stock)
+    assert_same_state(ours, stock)
+    assert list(map(type, bn_ext.revert(ours).modules())) == list(map(type, stock.modules()))
+
+
+def frozen(model):
+    timm.utils.freeze(model)
+    return model
+
+
+TOOLS = {
+    "script": torch.jit.script,
+    "FX": torch.fx.symbolic_trace,
+    "export": lambda model: torch.export.export(model, (torch.randn(5, 4, 3, 3),)).module(),
+    "backend": lambda model: torch.compile(model, backend="bn_ext", fullgraph=True),
+    "freeze": frozen,
+    "convert_sync_batchnorm": convert_sync_batchnorm,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize(
+    "name", ["SiLU", "frozen, eps of 0", "frozen, timm's", "torchvision's block"]
+)
+def test_tools(fresh_compiler, name, tool):
+    (ours, stock), input = twins(name), torch.randn(5, 4, 3, 3)
+    torch.testing.assert_close(TOOLS[tool](ours.eval())(input), stock.eval()(input))
+
+
+def test_the_inner_activation_may_be_hooked_or_swapped():
+    (ours, stock), input = twins("ReLU"), torch.randn(5, 4, 3, 3)
+    for model in (ours, stock):
+        model[0].act.register_forward_pre_hook(lambda _, inputs: inputs[0] - 1)
+    torch.testing.assert_close(ours(input), stock(input))
+    ours[0].act = stock[0].act = nn.ELU()
+    torch.testing.assert_close(ours(input), stock(input))
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 3), (2, 1, 3, 3), (2, 5, 4, 3, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_frozen_norm_promotes_and_broadcasts_as_before(shape, dtype):
+    (ours, stock), input = twins("frozen"), torch.randn(shape, dtype=dtype)
+    with on_kernels(1):
+        torch.testing.assert_close(ours(input), stock(input), rtol=1e-5, atol=1e-5)
+
+
+def test_feature_extraction():
+    input = torch.randn(2, 3, 32, 32)
+    for stock, extract, node in [
+        (resnet18(), create_feature_extractor, "layer1.0.bn2"),
+        (timm.create_model("regnety_002"), timm.models.create_feature_extractor, "stem.bn"),
+    ]:
+        ours = bn_ext.convert(copy.deepcopy(stock.eval()), fuse_activation=True)
+        with on_kernels():
+            torch.testing.assert_close(*(extract(each, [node])(input) for each in (ours, stock)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_frozen_script_of_resnet_is_stocks():
+    stock = resnet18().eval()
+    graphs = [
+        torch.jit.freeze(torch.jit.script(each)).graph
+        for each in (bn_ext.convert(copy.deepcopy(stock)), stock)
+    ]
+    assert len(str(graphs[0]).splitlines()) == len(str(graphs[1]).splitlines())

@@ -1,0 +1,58 @@
+"""Whole public models: every norm runs on the kernels, and training follows stock's."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import bn_ext
+from benchmarks.public_models import PUBLIC_MODELS
+
+from ..backends import on_kernels
+
+# ultralytics needs a graphics library to import, so it is in the benchmark alone.
+NAMES = [name for name in PUBLIC_MODELS if name != "yolov8n"]
+# Dynamo takes long over the others.
+COMPILED = ["resnet18", "mobilenet_v2", "regnety_004", "gin", "wav2vec2_conformer"]
+
+
+def train(model, run, inputs):
+    torch.manual_seed(1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for _ in range(3):
+        optimizer.zero_grad()
+        output = run(*inputs)
+        output.sin().mean().backward()
+        optimizer.step()
+    return output, [each.grad for each in model.parameters()], model.state_dict()
+
+
+def example(name):
+    model, inputs = PUBLIC_MODELS[name](4, 64 if name != "gin" else 8)
+    return model.double(), [each.double() if each.is_floating_point() else each for each in inputs]
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [*((name, "convert") for name in NAMES), *((name, "backend") for name in COMPILED)],
+)
+def test_three_steps_in_float64_equal_stocks(fresh_compiler, name, way):
+    stock, inputs = example(name)
+    ours = run = copy.deepcopy(stock)
+    if way == "convert":
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            bn_ext.convert(ours, fuse_activation=True)
+    else:
+        run = torch.compile(ours, backend="bn_ext")
+    calls = []
+    for norm in stock.modules():
+        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+            norm.register_forward_hook(lambda *_: calls.append(None))
+    expected = train(stock, stock, inputs)
+    with on_kernels(2 * len(calls)):
+        found = train(ours, run, inputs)
+    torch.testing.assert_close(found, expected)
+    assert way == "convert" or list(map(type, ours.modules())) == list(map(type, stock.modules()))
