@@ -6,13 +6,26 @@ from pathlib import Path
 
 import torch
 
-from . import accuracy, compiled, extras, interfaces, layer, models, report, sweep, sync
+from . import (
+    accuracy,
+    chain,
+    compiled,
+    extras,
+    interfaces,
+    layer,
+    memory,
+    models,
+    report,
+    sweep,
+    sync,
+)
 from .networks import NETWORKS
+from .public_models import PUBLIC_MODELS
 from .settings import WORKLOADS, Settings, Workload
 
 _SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (layer, extras, interfaces, sweep, models, compiled, sync, accuracy)
+    for suite in (layer, chain, extras, interfaces, sweep, models, memory, compiled, sync, accuracy)
 }
 
 
@@ -29,7 +42,7 @@ def main() -> None:
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
     add("--threads", type=int, default=torch.get_num_threads())
     add("--shape", type=Workload.parse, nargs="+", default=WORKLOADS, help=Workload.parse.__doc__)
-    add("--model", nargs="+", default=list(NETWORKS), choices=NETWORKS)
+    add("--model", nargs="+", default=[], choices=[*PUBLIC_MODELS, *NETWORKS])
     add("--compile", action="store_true", help="also time the layers under torch.compile")
     add("--seconds", type=float, default=0.25, help="for each contender in each comparison")
     add("--seed", type=int, default=0)

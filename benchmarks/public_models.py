@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+SAMPLES, SIDE = 8, 128
+
 # A model, and the arguments of one call. Its output is a tensor.
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
@@ -83,7 +85,6 @@ def _conformer(samples: int, side: int) -> Example:
     return model, (torch.randn(samples, 250 * side),)
 
 
-SAMPLES, SIDE = 8, 128
 # Each takes the number of samples, and the side of an image or a like measure of size.
 PUBLIC_MODELS: dict[str, Callable[[int, int], Example]] = {
     **{

@@ -34,14 +34,17 @@ def describe(settings: Settings) -> dict[str, Any]:
 
 
 def summarize(rows: list[Row]) -> list[Row]:
-    """Speed-ups have an "x" in their title."""
-    columns = {title: [row[title] for row in rows] for title in rows[0] if "x" in title.split()}
-    if len(rows) < 2 or not columns:
+    """Speed-ups have an "x" in their title, and shares of stock's memory end in "/ stock"."""
+    worst = {title: min for title in rows[0] if "x" in title.split()}
+    worst |= {title: max for title in rows[0] if title.endswith("/ stock")}
+    if len(rows) < 2 or not worst:
         return []
+    columns = {title: [row[title] for row in rows] for title in worst}
+    means = {title: statistics.geometric_mean(values) for title, values in columns.items()}
     return [
-        {"name": name, **{title: combine(values) for title, values in columns.items()}}
-        for name, combine in (("geometric mean", statistics.geometric_mean), ("worst", min))
-    ]  # type: ignore[operator]
+        {"name": "geometric mean", **means},
+        {"name": "worst", **{title: worst[title](values) for title, values in columns.items()}},
+    ]
 
 
 def table(rows: list[Row]) -> str:

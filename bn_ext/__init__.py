@@ -13,6 +13,7 @@ from .layers import (
     LazyBatchNorm3d,
     SyncBatchNorm,
 )
+from .memory import save_memory
 from .native.connection import connect
 from .routing.autograd import BatchNormFunction
 from .summaries import summary
@@ -35,5 +36,6 @@ __all__ = [
     "convert",
     "explain",
     "revert",
+    "save_memory",
     "summary",
 ]

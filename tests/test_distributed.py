@@ -51,8 +51,9 @@ def ranks(tmp_path_factory):
 def collectives(expected):
     """Counts them, whichever function of the process group is called."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        yield
-    assert sum(event.name.startswith("gloo:") for event in profile.events()) == expected
+        yield (count := [])
+    count.append(sum(event.name.startswith("gloo:") for event in profile.events()))
+    assert expected in (None, *count)
 
 
 def on_rank_joined(rank, backend, rows, tail, dtypes, options, members=None, diverts=False):
@@ -306,3 +307,32 @@ def on_rank_checkpoints_selectively(rank, backend):
 
 def test_selective_checkpointing(ranks, path):
     ranks[2].run(on_rank_checkpoints_selectively, path)
+
+
+def sharded_by_layer(model, device):
+    for layer in (model[1], model[3], model):
+        fully_shard(layer, mesh=DeviceMesh(device, [0, 1]))
+    return model
+
+
+def on_rank_saves_memory(rank, backend, wrapper):
+    model = randomized(
+        nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 2))
+    )
+    model, input = bn_ext.convert(model, sync=True), torch.randn(2, 10, 4)[rank]
+    wrap, found = WRAPPERS.get(wrapper, sharded_by_layer), []
+    for context, calls in ((bn_ext.save_memory, 5), (contextlib.nullcontext, 4)):
+        wrapped = wrap(copy.deepcopy(model), "cpu")
+        with on_kernels(calls), collectives(None) as count:
+            with context():
+                loss = wrapped(input).sin().sum()
+            loss.backward()
+        gradients = [each.grad for each in wrapped.parameters()]
+        local = [each.to_local() if hasattr(each, "to_local") else each for each in gradients]
+        found.append([local, list(wrapped.buffers()), count])
+    assert_identical(*found)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1", "fsdp by layer"])
+def test_save_memory(ranks, cpu, wrapper):
+    ranks[2].run(on_rank_saves_memory, cpu, wrapper)

@@ -47,6 +47,9 @@ def _rewrite(module: GraphModule) -> None:
         op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
     ):
         node.target = _run_checkpointed
+    # `save_memory` must see `.data` being read, and Dynamo's own way to read it is invisible.
+    for node in graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr):  # type: ignore[attr-defined]
+        node.target, node.args = getattr, (*node.args, "data")
     module.recompile()
 
 

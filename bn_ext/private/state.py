@@ -37,6 +37,8 @@ outside_compiled_graphs = torch._disable_dynamo
 hidden_from_dispatch_modes = _disable_current_modes
 flatten = _pytree.tree_leaves
 map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
+without_function_modes = torch._C.DisableTorchFunction
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 is_transforming = _are_functorch_transforms_active
 # The number of the backward that is running, or -1.
 backward_number = _current_graph_task_id
@@ -59,6 +61,10 @@ def is_mode_watching() -> bool:
 def is_mode_tracing() -> bool:
     """Whether one of the compiler's own dispatch modes is active, as in make_fx."""
     return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
 
 
 def has_dual_level() -> bool:

@@ -17,6 +17,7 @@ from ..compiler.operators import record
 from ..explanation import note_fallback
 from ..plain.fallback import run_in_plain_torch
 from ..private import state
+from ..recipes import recorder
 from ..sync.engine import SyncEngine
 from . import checks
 from .autograd import differentiate
@@ -37,12 +38,20 @@ def run(
         call = call._replace(lengths=_as_lengths(call.lengths, input))
     if residual is not None:
         residual = _as_residual(residual, input)
+    if not is_dynamo_compiling():
+        return _run_eagerly(input, weight, bias, residual, call, group)
     if group is not None:
-        return _route_outside_graphs(input, weight, bias, residual, call, group)
-    if is_dynamo_compiling():
-        return record(input, weight, bias, residual, call)
-    output = native.module.try_call(input, weight, bias, residual, call)
-    return _route(input, weight, bias, residual, call, None) if output is None else output
+        return _run_outside_graphs(input, weight, bias, residual, call, group)
+    return record(input, weight, bias, residual, call)
+
+
+def _run_eagerly(*arguments: Any) -> Tensor:
+    if (saving_memory := recorder.current()) is not None:
+        return saving_memory.run_norm(_route, *arguments)
+    return _route(*arguments)
+
+
+_run_outside_graphs = state.outside_compiled_graphs(_run_eagerly)
 
 
 def _as_lengths(lengths: Tensor | Sequence[int], input: Tensor) -> Tensor:
@@ -75,6 +84,8 @@ def _route(
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a tensor, not {type(input).__name__}")
     operands = input, weight, bias, residual
+    if group is None and (output := native.module.try_call(*operands, call)) is not None:
+        return output
     reason = obstacle(*operands, call)
     if reason is None:
         refuse_inference_tensors(*operands, call)
@@ -101,9 +112,6 @@ def _route(
         return output
 
     return as_in_first_pass(forward, input, call)
-
-
-_route_outside_graphs = state.outside_compiled_graphs(_route)
 
 
 def _run_on_kernels(

@@ -12,8 +12,8 @@ from benchmarks.public_models import PUBLIC_MODELS
 
 from ..backends import on_kernels
 
-# ultralytics needs a graphics library to import, so it is in the benchmark alone.
-NAMES = [name for name in PUBLIC_MODELS if name != "yolov8n"]
+# ultralytics needs a graphics library to import, and VGG takes a minute in float64.
+NAMES = [name for name in PUBLIC_MODELS if name not in ("yolov8n", "vgg11_bn")]
 # Dynamo takes long over the others.
 COMPILED = ["resnet18", "mobilenet_v2", "regnety_004", "gin", "wav2vec2_conformer"]
 
