@@ -1,8 +1,9 @@
-# Every target sets up what it needs, in .venv/ and build/.
+# Every target sets up what it needs, in .venv/, .venv-libraries/ and build/.
 PYTHON ?= python3
 TORCH ?= torch>=2.11
 GPU_PYTHON ?= 3.12
 VENV ?= .venv
+LIBRARIES ?= .venv-libraries
 JOBS ?= $(shell nproc)
 # The cards present, or else one architecture to keep nvcc honest.
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' | sort -u)
@@ -14,7 +15,7 @@ BUILD := $(VENV)/bin/cmake --build
 SANITIZED_TESTS := $(patsubst %,tests/test_%.py,parity extras properties errors)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: native simulator test sanitize bench lint format gpu-wheels gpu-check clean
+.PHONY: native simulator test test-core test-libraries sanitize bench bench-models lint format gpu-wheels gpu-check clean
 
 native: $(VENV)/ready bn_ext.egg-info/entry_points.txt
 	$(CONFIGURE) -S csrc -B build/native -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
@@ -35,8 +36,18 @@ simulator: $(VENV)/ready
 	$(CONFIGURE) -S tests/simulator -B build/simulator
 	$(BUILD) build/simulator -j $(JOBS)
 
-test: native simulator
+$(LIBRARIES)/ready: requirements-libraries.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install --quiet -r requirements-libraries.txt
+	touch $@
+
+test: test-core test-libraries
+
+test-core: native simulator
 	$(PY) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+test-libraries: native $(LIBRARIES)/ready
+	$(LIBRARIES)/bin/python -m pytest -q -n auto --maxprocesses 8 tests/libraries
 
 # Python is not instrumented, so the runtime is preloaded, and its leaks are not ours.
 sanitize: native
@@ -49,6 +60,9 @@ sanitize: native
 
 bench: native
 	$(PY) -m benchmarks $(ARGS)
+
+bench-models: native $(LIBRARIES)/ready
+	$(LIBRARIES)/bin/python -m benchmarks $(or $(ARGS),models)
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .

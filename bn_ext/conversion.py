@@ -16,7 +16,7 @@ from .adapters.options import WithOptions
 from .adapters.sequential import Sequential
 from .call import check_options, takes_options
 from .layers import FusedBatchNorm, SyncBatchNorm
-from .private.modules import StockBatchNorm, buffers_of
+from .private.modules import buffers_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -89,7 +89,8 @@ def revert(model: Model) -> Model:
         True
     """
     folded = {norm for norm, _ in _folded_pairs(model)}
-    originals, narrowed = {}, {}
+    originals: dict[nn.Module, type] = {}
+    narrowed: dict[nn.Module, dict[str, Any]] = {}
     for name, module in model.named_modules():
         kind = classes.class_of(module)
         if (original := classes.original_class(kind)) is kind:
@@ -101,8 +102,9 @@ def revert(model: Model) -> Model:
             for option, value in module.options_beyond_stock().items():
                 if option != "activation" or module not in folded:
                     raise ValueError(f"stock has no {option}={value!r}")
-            is_ours = isinstance(module, FusedBatchNorm)
-            narrowed[module] = module._narrowed_running_statistics() if is_ours else {}
+            narrowed[module] = {}
+            if isinstance(module, FusedBatchNorm):
+                narrowed[module] = module._narrowed_running_statistics()
 
     _unfold_activations(model)
     for module, original in originals.items():
@@ -140,7 +142,7 @@ def _convert_layer(norm: Any, kind: type, process_group: Any, options: dict[str,
     norm._set_options(options)
     if isinstance(norm, SyncBatchNorm) and (process_group is not None or not had_group):
         norm.process_group = process_group
-    if isinstance(norm, StockBatchNorm):
+    if isinstance(norm, FusedBatchNorm):
         norm._widen_running_statistics()
 
 

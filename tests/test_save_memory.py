@@ -94,6 +94,7 @@ FREED = {
     "residual block": residual_block,
     "residual argument": lambda m, h: m.norm(m.second(h), residual=h),
     "two norms added": lambda m, h: (m.norm(h) + m.other(m.second(h))).relu(),
+    "gate": lambda m, h: (y := m.norm(h).relu()) * F.hardsigmoid(y.mean(2, keepdim=True)),
     "scaled sum": lambda m, h: torch.add(m.norm(h), m.other(h), alpha=2),
     "norm of a norm": lambda m, h: m.other(m.norm(h).relu()),
     "lengths": lambda m, h: m.norm(h, lengths=[6, 2, 0, 5, 1] * 2).sigmoid(),

@@ -55,7 +55,7 @@ class NormThenActivation(nn.Module):
         residual: Tensor | None = None,
     ) -> Tensor:
         if is_scripting():
-            return self.act(self.drop(self._normalize_scripted(x, mask, lengths, residual)))
+            return self.act(self.drop(self._normalize_scripted(x, mask, lengths, residual)))  # type: ignore[operator]
         else:
             extras = {"mask": mask, "lengths": lengths, "residual": residual}
             if isinstance(x, Proxy):
@@ -116,7 +116,7 @@ class FrozenNormThenActivation(FrozenNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         if is_scripting():
-            return self.act(self.drop(self._normalize_scripted(x)))
+            return self.act(self.drop(self._normalize_scripted(x)))  # type: ignore[operator]
         else:
             if isinstance(x, Proxy):
                 return as_graph_node(self, FrozenNormThenActivation, x, {})

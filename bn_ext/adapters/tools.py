@@ -73,7 +73,7 @@ def check_reader(layer: Any, frame: FrameType) -> None:
         raise ValueError(f"{name} takes every synchronized norm for a 2d one, and this is not")
     if name in _REPLACERS and isinstance(layer, StockBatchNorm):
         # The new module takes over the buffers, and needs them in its weight's dtype.
-        layer._narrow_running_statistics()
+        layer._narrow_running_statistics()  # type: ignore[operator]
 
 
 def is_asked_by_ddps_device_check() -> bool:

@@ -66,8 +66,9 @@ def compare_with_stock(
         except (TypeError, ValueError):
             pass  # a layer's options, or the extras of its calls, are beyond stock
         seconds = _time_in_turns(steps)
-    stock_figures = (seconds[1], kept[1]) if len(steps) == 2 else (None, None)
-    return Trial(seconds[0], kept[0], *stock_figures, not is_converted)
+    if len(steps) == 1:
+        return Trial(seconds[0], kept[0], None, None, not is_converted)
+    return Trial(seconds[0], kept[0], seconds[1], kept[1], not is_converted)
 
 
 def _copy(model: nn.Module) -> nn.Module:

@@ -56,7 +56,7 @@ def _rewrite(module: GraphModule) -> None:
 def _adopt(node: Node) -> None:
     """Turns stock's function into our operator."""
     names = (*_STOCK_NORMS[node.target], "training", "momentum", "eps")
-    given = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    given: dict[str, Any] = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     given.pop("cudnn_enabled", None)
     operands = given.pop("input"), given.pop("weight"), given.pop("bias"), None
     buffers = [nodes.value_of(given[name]) for name in ("running_mean", "running_var")]
@@ -89,4 +89,5 @@ def _run_checkpointed(module: GraphModule, *arguments: Any, **options: Any) -> A
     """torch's own operator is meant for a compiler. Run eagerly, it keeps every result."""
     if context_fn := module.meta.get("_checkpoint_context_fn"):
         options["context_fn"] = context_fn
-    return checkpoint(module, *arguments, **options | {"use_reentrant": False})
+    options["use_reentrant"] = False
+    return checkpoint(module, *arguments, **options)

@@ -3,6 +3,7 @@
 Under saved-tensor hooks autograd no longer checks for changes in place, so these do.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -54,12 +55,14 @@ class Once:
         if made is None:
             made = self.make()
             if state.backward_number() != -1:
-                self.made, reference = made, weakref.ref(self)
-                state.after_backward(lambda: (once := reference()) and once.forget())
+                self.made = made
+                state.after_backward(functools.partial(_forget, weakref.ref(self)))
         return made
 
-    def forget(self) -> None:
-        self.made = None
+
+def _forget(reference: weakref.ref[Once]) -> None:
+    if (once := reference()) is not None:
+        once.made = None
 
 
 class Geometry(NamedTuple):

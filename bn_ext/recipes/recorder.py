@@ -2,7 +2,7 @@
 
 Saved-tensor hooks do the swapping. They look a tensor up by its storage and version, so a view is
 found, and a tensor that has been changed or replaced is not. A function mode extends recipes over
-activations and sums, and notices when a storage escapes version counting.
+activations, sums and products, and notices when a storage escapes version counting.
 """
 
 import contextlib
@@ -89,7 +89,8 @@ class Recorder(TorchFunctionMode):
     @contextlib.contextmanager
     def _deferring(self) -> Iterator[list[_Saved]]:
         """An operator may save its result, which has no recipe until the operator returns."""
-        self.undecided = found = []
+        found: list[_Saved] = []
+        self.undecided = found
         try:
             yield found
         finally:
@@ -186,7 +187,7 @@ class Recorder(TorchFunctionMode):
                 if _is_plain(each) and (value := self.values.pop(each.untyped_storage(), None)):
                     value.pin()
             return func(*args, **kwargs)
-        count = 2 if func in steps.SUMS else 1
+        count = 1 if func in steps.ACTIVATIONS else 2
         tensors, constants = args[:count], (*args[count:], *kwargs.values())
         is_followed = (
             current() is self
@@ -197,6 +198,11 @@ class Recorder(TorchFunctionMode):
             and not any(isinstance(each, Tensor) for each in constants)
         )
         sources: list[Any] = list(map(self._as_ingredient, tensors)) if is_followed else [None]
+        if func in steps.PRODUCTS and is_followed and all(map(_needs_gradient, tensors)):
+            # The product is about to keep both factors.
+            sources = [
+                own or AsItIs(each.detach()) for own, each in zip(sources, tensors, strict=True)
+            ]
         if None in sources:
             return func(*args, **kwargs)
         with self._deferring() as found:
@@ -213,11 +219,15 @@ class Recorder(TorchFunctionMode):
         return result
 
 
-_WATCHED = _ESCAPES | steps.ACTIVATIONS | steps.SUMS
+_WATCHED = _ESCAPES | steps.ACTIVATIONS | steps.SUMS | steps.PRODUCTS
 _watch = state.outside_compiled_graphs(Recorder.watch)
 _pack = state.outside_compiled_graphs(Recorder.pack)
 _unpack = state.outside_compiled_graphs(Recorder.unpack)
 state.HARMLESS_MODES.append(Recorder)
+
+
+def _needs_gradient(operand: Any) -> bool:
+    return _is_plain(operand) and operand.requires_grad
 
 
 def _is_ordinary(operand: Any) -> bool:
@@ -242,7 +252,7 @@ def _as_one_pass(
             value.dtype,
             result.device,
         )
-        is_bare = not kwargs and len(args) == 2
+        is_bare = func in steps.SUMS and not kwargs and len(args) == 2
         if is_alike and is_bare and (extended := norm.then_added(sources[1 - index], value.dtype)):
             return extended
     return None

@@ -26,6 +26,8 @@ ACTIVATIONS = {
     ),
 }
 SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
+# As in a squeeze-and-excitation block.
+PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Whole public models: every norm runs on the kernels, and training follows stock's."""
 
 import copy
+import runpy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import bn_ext
 from benchmarks.public_models import PUBLIC_MODELS
 
 from ..backends import on_kernels
+from ..parity import assert_identical
 
 # ultralytics needs a graphics library to import, and VGG takes a minute in float64.
 NAMES = [name for name in PUBLIC_MODELS if name not in ("yolov8n", "vgg11_bn")]
@@ -56,3 +59,21 @@ def test_three_steps_in_float64_equal_stocks(fresh_compiler, name, way):
         found = train(ours, run, inputs)
     torch.testing.assert_close(found, expected)
     assert way == "convert" or list(map(type, ours.modules())) == list(map(type, stock.modules()))
+
+
+def test_fine_tuning_a_pretrained_model_follows_stock():
+    with on_kernels():
+        found = runpy.run_path(str(Path(__file__).parents[2] / "examples/fine_tuning.py"))
+    assert found["ours"] == pytest.approx(found["stock"], rel=0.05)
+    assert found["ours"][-1] < found["ours"][0] / 2
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18", "mobilenet_v2", "efficientnet_b0", "shufflenet_v2_x1_0"]
+)
+def test_save_memory_changes_no_bit(name):
+    model, inputs = PUBLIC_MODELS[name](4, 64)
+    plain, saving = (bn_ext.convert(copy.deepcopy(model), fuse_activation=True) for _ in range(2))
+    with on_kernels():
+        found = train(saving, bn_ext.save_memory()(saving.__call__), inputs)
+    assert_identical(found, train(plain, plain, inputs))
