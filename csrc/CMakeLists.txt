@@ -26,7 +26,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(BN_CUDA_ARCHITECTURES)
-  add_library(cuda_kernels OBJECT ${BN_CUDA_SOURCES})
+  add_library(cuda_kernels OBJECT ${BN_CUDA_SOURCES} cuda/driver.cpp)
   target_link_libraries(_C PRIVATE cuda_kernels)
   if(BN_STRICT)
     target_compile_options(cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bn_ext
-from bn_ext import dispatch, native
+from bn_ext import native
 
 from .parity import assert_identical, check_step, randomized, step_bits
 
@@ -94,29 +94,3 @@ def test_no_schedule_and_no_refusal_changes_a_bit(card, shape, momentum):
         assert_identical(step_bits(*job), expected)
         launches = native.module.take_launches()
         assert mishap == "none" or not any(plan["cooperative"] for plan in launches)
-
-
-def test_a_cuda_error_becomes_an_exception(card):
-    layer = bn_ext.BatchNorm1d(3)
-    card.pose("launch_fails")
-    with pytest.raises(RuntimeError, match="CUDA error while launching a kernel: unspecified"):
-        layer(torch.randn(9, 3))
-    assert layer.num_batches_tracked == 0
-
-
-def test_which_cards_a_build_runs_on():
-    runs = [
-        card
-        for card in [(7, 0), (7, 5), (8, 0), (8, 9), (9, 0), (12, 0)]
-        if dispatch.runs_on("7.5 8.6", card)
-    ]
-    assert runs == [(7, 5), (8, 9)]
-    assert dispatch.runs_on("9.0+PTX", (12, 0)) and not dispatch.runs_on("9.0+PTX", (8, 9))
-
-
-def test_a_build_without_cuda_warns_once_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(dispatch, "_HAS_CUDA_KERNELS", False)
-    dispatch._warn_once.cache_clear()
-    with pytest.warns(UserWarning, match="built without CUDA.*Reinstall it with nvcc") as caught:
-        reasons = {dispatch._device_obstacle.__wrapped__(torch.device("cuda", i)) for i in (0, 1)}
-    assert len(caught) == 1 and reasons == {"bn_ext was built without CUDA"}

@@ -24,6 +24,12 @@ void on_gpu(DLDevice device, Body body) {
   body(workspace.context(stream));
 }
 
+std::optional<cuda::Obstacle> find_cuda_obstacle([[maybe_unused]] int device) {
+  if constexpr (kHasCuda) return cuda::find_obstacle(device);
+  return {{"bn_ext was built without CUDA",
+           "Reinstall bn_ext with nvcc 12 or newer on PATH, and BN_EXT_CUDA=1"}};
+}
+
 // How a training forward would be shared among `threads` threads.
 py::dict describe_plan(py::handle input, py::handle output, py::handle call, int threads) {
   Request request(input, py::none(), py::none(), py::none(), call);
@@ -63,6 +69,7 @@ void run_epilogue(const Problem& problem, DLDevice device) {
 
 void describe_backends(py::module_& module) {
   module.attr("cuda_architectures") = BN_CUDA_ARCHITECTURES;
+  module.def("cuda_obstacle", [](int device) { return as_tuple(find_cuda_obstacle(device)); });
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("use_instruction_set", cpu::use_instruction_set);

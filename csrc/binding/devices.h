@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/torch_api.h"
-#include "core/problem.h"
+#include "cuda/backend.h"
 
 namespace bn::binding {
 
@@ -12,6 +12,10 @@ bool is_host(DLDevice device);
 
 void run(const Problem& problem, DLDevice device);
 void run_epilogue(const Problem& problem, DLDevice device);
+
+inline py::object as_tuple(const std::optional<cuda::Obstacle>& obstacle) {
+  return obstacle ? py::object(py::make_tuple(obstacle->cause, obstacle->remedy)) : py::none();
+}
 
 // Adds what Python may ask of the backends.
 void describe_backends(py::module_& module);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "binding/torch_api.h"
+#include "binding/cooperation.h"
 #include "cuda/backend.h"
 
 namespace bn::binding {
@@ -16,13 +16,23 @@ class Workspace {
   explicit Workspace(DLDevice device) : device_(device) {}
 
   cuda::Context context(void* stream) {
-    return {device_.device_id, stream, [this](Index count) { return allocate(count); }};
+    return {device_.device_id, stream, [this](Index count) { return allocate(count); },
+            may_cooperate};
   }
 
  private:
   struct Release {
     void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
   };
+
+  // DLPack passes on only the text of torch's exception.
+  [[noreturn]] static void fail(const std::string& error) {
+    const std::string message = "bn_ext could not allocate its workspace: " + error;
+    const auto says = [&](const char* words) { return error.find(words) != std::string::npos; };
+    if (!says("out of memory") && !says("can't allocate memory")) throw std::runtime_error(message);
+    py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), message.c_str());
+    throw py::error_already_set();
+  }
 
   double* allocate(Index count) {
     DLTensor prototype{nullptr, device_, 1, {kDLFloat, 64, 1}, &count, nullptr, 0};
@@ -32,7 +42,7 @@ class Workspace {
       *static_cast<std::string*>(error) = message;
     };
     if (torch_api().exchange->managed_tensor_allocator(&prototype, &tensor, &error, report) != 0) {
-      throw std::runtime_error("bn_ext could not allocate its workspace: " + error);
+      fail(error);
     }
     held_.emplace_back(tensor);
     const DLTensor& memory = tensor->dl_tensor;

@@ -37,5 +37,5 @@ function(add_binding devices_source)
 endfunction()
 
 set(BN_CUDA_SOURCES kernel_bfloat16.cu kernel_float16.cu kernel_float32.cu kernel_float64.cu
-                    epilogue.cu backend.cu plan.cpp)
+                    epilogue.cu backend.cu device.cu plan.cpp)
 list(TRANSFORM BN_CUDA_SOURCES PREPEND "${BN_SOURCE_DIR}/cuda/")

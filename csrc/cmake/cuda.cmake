@@ -15,6 +15,21 @@ elseif(NOT nvcc)
   return()
 endif()
 
+# An nvcc that is too old for the kernels must not keep the CPU's from being installed.
+execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner)
+string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" release "${banner}")
+if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12)
+  if(NOT release)
+    set(release "of an unknown release")
+  endif()
+  set(complaint "The CUDA kernels need nvcc 12 or newer, and ${nvcc} is ${release}.")
+  if(wanted STREQUAL "1")
+    message(FATAL_ERROR "BN_EXT_CUDA=1. ${complaint}")
+  endif()
+  message(WARNING "Building without CUDA. ${complaint}")
+  return()
+endif()
+
 string(REGEX MATCHALL "[^; ,]+" entries "$ENV{TORCH_CUDA_ARCH_LIST}")
 if(NOT entries)
   # Machine code runs on the later cards of its own generation, so one of each is enough.

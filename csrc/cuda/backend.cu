@@ -1,9 +1,6 @@
-#include <cuda_runtime.h>
-
 #include <stdexcept>
-#include <string>
 
-#include "cuda/backend.h"
+#include "cuda/device.h"
 #include "cuda/launch.h"
 
 namespace bn::cuda {
@@ -12,38 +9,10 @@ namespace {
 // A block gets more shared memory than this only if its kernel opts in.
 constexpr int kDefaultSharedBytes = 48 << 10;
 
-void check(cudaError_t error, const char* action) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string("bn_ext: CUDA error while ") + action + ": " +
-                           cudaGetErrorString(error));
-}
-
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "asking for the current device");
-    if (previous_ != device_) check(cudaSetDevice(device_), "selecting the tensor's device");
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
-int attribute(cudaDeviceAttr which, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, device), "reading the device's limits");
-  return value;
-}
-
-Limits limits_of(int device) {
-  return {attribute(cudaDevAttrMultiProcessorCount, device),
-          attribute(cudaDevAttrMaxThreadsPerBlock, device),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)};
+const Device& usable_device(int index) {
+  const Device& device = probe(index);
+  if (!device.obstacle) return device;
+  throw std::runtime_error(device.obstacle->cause + ". " + device.obstacle->remedy);
 }
 
 cudaError_t enqueue(Kernel kernel, const Launch& launch, const Context& context) {
@@ -75,11 +44,13 @@ bool try_launch(Kernel kernel, const Launch& launch, const Context& context) {
 }  // namespace
 
 void run(const Problem& problem, const Context& context) {
+  const Device& device = usable_device(context.device);
+  const Limits& limits = device.limits;
   const DeviceGuard guard(context.device);
-  const Limits limits = limits_of(context.device);
-  const bool may_cooperate = attribute(cudaDevAttrCooperativeLaunch, context.device);
-  Launch launch{problem, make_plan(problem, limits, may_cooperate), Stage::kWhole, nullptr};
+  const bool can_cooperate = device.can_cooperate && problem.applies();
+  Launch launch{problem, make_plan(problem, limits, can_cooperate), Stage::kWhole, nullptr};
   const Plan& plan = launch.plan;
+  if (plan.cooperative && !context.may_cooperate()) launch.plan = make_plan(problem, limits, false);
 
   const bool shares_strips = problem.reduces() && plan.slabs > 1;
   const bool lacks_sums = problem.backward && problem.reduces() && !problem.gradient_sums;
@@ -110,9 +81,10 @@ void run(const Problem& problem, const Context& context) {
 }
 
 void run_epilogue(const Problem& problem, const Context& context) {
+  const Limits& limits = usable_device(context.device).limits;
   const DeviceGuard guard(context.device);
   Launch launch{problem, {}, Stage::kWhole, nullptr};
-  const int most_threads = smaller(kMaxThreads, limits_of(context.device).block_threads);
+  const int most_threads = smaller(kMaxThreads, limits.block_threads);
   launch.plan.blocks = 1;
   launch.plan.threads = int(smaller<Index>(round_up(problem.channels, kWarpThreads), most_threads));
   try_launch(select_epilogue_kernel(problem), launch, context);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <string>
 
 #include "core/problem.h"
 
@@ -12,7 +14,16 @@ struct Context {
   void* stream;
   // Device memory that stays valid for the work enqueued during the call.
   std::function<double*(Index count)> allocate;
+  // Asked only if the call would gain from a cooperative launch.
+  bool (*may_cooperate)();
 };
+
+// Why the kernels cannot run on a device, and what the user can do about it.
+struct Obstacle {
+  std::string cause, remedy;
+};
+
+std::optional<Obstacle> find_obstacle(int device);
 
 void run(const Problem& problem, const Context& context);
 void run_epilogue(const Problem& problem, const Context& context);

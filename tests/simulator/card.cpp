@@ -6,19 +6,20 @@
 #include <map>
 #include <stdexcept>
 
+#include "cuda/driver.h"
+
 namespace simulator {
 namespace {
 
 // The tiny card lets a few hundred elements reach what takes millions on a real one.
-constexpr Card kCards[] = {{"tiny", 3, 64, 128, 9 << 10, 10 << 10, 1 << 10},
-                           {"t4", 40, 1024, 1024, 64 << 10, 64 << 10, 0},
-                           {"h100", 132, 1024, 2048, 227 << 10, 228 << 10, 1 << 10}};
+constexpr Card kCards[] = {{"tiny", 75, 3, 64, 128, 9 << 10, 10 << 10, 1 << 10},
+                           {"t4", 75, 40, 1024, 1024, 64 << 10, 64 << 10, 0},
+                           {"h100", 90, 132, 1024, 2048, 227 << 10, 228 << 10, 1 << 10}};
 constexpr int kDefaultSharedBytes = 48 << 10;
 // The registers of a multiprocessor, at the 128 a thread that the kernels may use.
 constexpr int kRegisterThreads = 65536 / 128;
 
 Card card = kCards[0];
-Mishap mishap = Mishap::kNone;
 std::map<const void*, int> opted_in;
 
 int resident_blocks(int threads, int shared_bytes) {
@@ -28,15 +29,42 @@ int resident_blocks(int threads, int shared_bytes) {
   return card.multiprocessors * std::min(by_threads, by_memory);
 }
 
+// A context is a pointer to its device's number.
+int contexts[] = {0, 1, 2, 3};
+
+int get_device(int* device) {
+  host.calls.push_back("cuCtxGetDevice");
+  *device = host.current_device.value_or(-1);
+  return !host.current_device;
+}
+
+int get_context(void** context) {
+  host.calls.push_back("cuCtxGetCurrent");
+  *context = host.current_device ? &contexts[*host.current_device] : nullptr;
+  return 0;
+}
+
+int set_context(void* context) {
+  host.calls.push_back("cuCtxSetCurrent");
+  host.current_device = context ? std::optional(*static_cast<int*>(context)) : std::nullopt;
+  return 0;
+}
+
 }  // namespace
 
-void pose_as(const std::string& name, Mishap next_mishap) {
+void pose_as(const std::string& name, Mishap mishap) {
   const Card* found = std::find_if(std::begin(kCards), std::end(kCards),
                                    [&](const Card& each) { return name == each.name; });
   if (found == std::end(kCards)) throw std::invalid_argument("no card is called " + name);
   card = *found;
-  mishap = next_mishap;
+  host = {mishap, 0, {0}, {}};
   opted_in.clear();
+}
+
+cudaError_t load_kernel() {
+  host.calls.push_back("cudaFuncGetAttributes");
+  if (host.mishap == Mishap::kDeviceBusy) return cudaErrorDevicesUnavailable;
+  return host.mishap == Mishap::kNoImage ? cudaErrorNoKernelImageForDevice : cudaSuccess;
 }
 
 cudaError_t opt_in(const void* kernel, int shared_bytes) {
@@ -49,7 +77,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
                    const std::function<void()>& body) {
   const Grid grid{config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes,
                   config.numAttrs > 0 && config.attrs[0].val.cooperative};
-  if (mishap == Mishap::kLaunchFails) return cudaErrorLaunchFailure;
+  if (host.current_device != 0) fail("a launch on another device than that of the tensors");
+  if (host.mishap == Mishap::kLaunchFails) return cudaErrorLaunchFailure;
   if (grid.blocks < 1 || int(grid.blocks) < 0 || grid.threads < 1 ||
       grid.threads > unsigned(card.block_threads)) {
     return cudaErrorInvalidConfiguration;
@@ -59,8 +88,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
     return cudaErrorInvalidValue;
   }
   if (grid.cooperative) {
-    if (mishap == Mishap::kCooperationUnsupported) fail("this card has no cooperative launch");
-    if (mishap == Mishap::kCooperationRefused) return cudaErrorCooperativeLaunchTooLarge;
+    if (host.mishap == Mishap::kCooperationUnsupported) fail("this card has no cooperative launch");
+    if (host.mishap == Mishap::kCooperationRefused) return cudaErrorCooperativeLaunchTooLarge;
     // A real card would only refuse, but the fallback would then hide a fault of the planner.
     if (int(grid.blocks) > resident_blocks(grid.threads, grid.shared_bytes)) {
       fail("a cooperative grid does not fit the card");
@@ -73,11 +102,35 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
 
 }  // namespace simulator
 
+const bn::cuda::Driver* bn::cuda::driver() {
+  static const Driver calls{simulator::get_device, simulator::get_context, simulator::set_context};
+  return &calls;
+}
+
+cudaError_t cudaGetLastError() {
+  simulator::host.calls.push_back("cudaGetLastError");
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  using simulator::host;
+  host.calls.push_back("cudaSetDevice");
+  host.devices_with_context.insert(device);
+  host.current_device = device;
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   using namespace simulator;
-  const int values[] = {card.multiprocessors, card.block_threads, card.block_shared_bytes,
+  host.calls.push_back("cudaDeviceGetAttribute");
+  if (host.mishap == Mishap::kDriverTooOld) return cudaErrorInsufficientDriver;
+  const int values[] = {card.multiprocessors,
+                        card.block_threads,
+                        card.block_shared_bytes,
                         card.multiprocessor_shared_bytes,
-                        mishap != Mishap::kCooperationUnsupported};
+                        host.mishap != Mishap::kCooperationUnsupported,
+                        card.architecture / 10,
+                        card.architecture % 10};
   *value = values[which];
   return cudaSuccess;
 }
@@ -88,6 +141,11 @@ const char* cudaGetErrorString(cudaError_t error) {
                                        "invalid configuration argument",
                                        "unspecified launch failure",
                                        "too many blocks in cooperative launch",
-                                       "operation not supported"};
+                                       "operation not supported",
+                                       "driver version is insufficient",
+                                       "no kernel image is available",
+                                       "invalid device function",
+                                       "unsupported PTX version",
+                                       "device is busy or unavailable"};
   return kMessages[error];
 }

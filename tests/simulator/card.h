@@ -2,12 +2,16 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 namespace simulator {
 
 struct Card {
   const char* name;
+  int architecture;  // 90 for 9.0
   int multiprocessors;
   int block_threads, multiprocessor_threads;
   int block_shared_bytes;  // with the opt-in
@@ -20,9 +24,22 @@ enum class Mishap {
   kCooperationUnsupported,  // as the device's attribute says
   kCooperationRefused,      // only at the launch, as on a share of a card
   kLaunchFails,
+  kDriverTooOld,
+  kNoImage,      // the build has no code for the card
+  kDeviceBusy,   // another process has it in exclusive mode
+  kOutOfMemory,  // for the workspace
 };
 
-// "tiny", "t4" or "h100". It forgets which kernels have opted in to more shared memory.
+// What CUDA keeps for the process. All the devices are the same card.
+struct Host {
+  Mishap mishap = Mishap::kNone;
+  std::optional<int> current_device;  // none until the thread has a context
+  std::set<int> devices_with_context;
+  std::vector<std::string> calls;  // of the runtime and the driver, besides launches
+};
+inline Host host;
+
+// "tiny", "t4" or "h100". It starts the host afresh, with device 0 current.
 void pose_as(const std::string& name, Mishap mishap = Mishap::kNone);
 
 // Sees the argument of each kernel that is launched.

@@ -9,6 +9,7 @@
 
 #include "binding/workspace.h"
 #include "card.h"
+#include "cuda/device.h"
 #include "cuda/launch.h"
 #include "scheduler.h"
 
@@ -22,7 +23,8 @@ void on_simulator(DLDevice device, Body body) {
   Workspace workspace(device);
   cuda::Context context = workspace.context(nullptr);
   context.allocate = [allocate = context.allocate](Index count) {
-    double* memory = allocate(count);
+    const bool starved = simulator::host.mishap == simulator::Mishap::kOutOfMemory;
+    double* memory = allocate(starved ? Index{1} << 56 : count);
     std::fill_n(memory, count, NAN);
     return memory;
   };
@@ -64,8 +66,22 @@ void describe_backends(py::module_& module) {
       .value("none", Mishap::kNone)
       .value("cooperation_unsupported", Mishap::kCooperationUnsupported)
       .value("cooperation_refused", Mishap::kCooperationRefused)
-      .value("launch_fails", Mishap::kLaunchFails);
-  module.def("pose_as", simulator::pose_as);
+      .value("launch_fails", Mishap::kLaunchFails)
+      .value("driver_too_old", Mishap::kDriverTooOld)
+      .value("no_image", Mishap::kNoImage)
+      .value("device_busy", Mishap::kDeviceBusy)
+      .value("out_of_memory", Mishap::kOutOfMemory);
+  module.def("cuda_obstacle", [](int device) { return as_tuple(cuda::find_obstacle(device)); });
+  module.def("pose_as", [](const std::string& card, Mishap mishap) {
+    simulator::pose_as(card, mishap);
+    cuda::forget_probes();
+  });
+  using simulator::Host;
+  py::class_<Host>(module, "Host", py::module_local())
+      .def_readwrite("current_device", &Host::current_device)
+      .def_readwrite("devices_with_context", &Host::devices_with_context)
+      .def_readwrite("calls", &Host::calls);
+  module.attr("host") = py::cast(&simulator::host, py::return_value_policy::reference);
   module.def("seed_schedule", simulator::seed_schedule);
   module.def("take_launches", [] {
     py::list described;

@@ -30,7 +30,8 @@ bool train_one_step(Shape shape, bool extras) {
   std::vector<double> statistics(shape.groups * 3 * shape.channels);
   std::list<std::vector<double>> workspace;
   const cuda::Context context{0, nullptr,
-                              [&](Index size) { return workspace.emplace_back(size).data(); }};
+                              [&](Index size) { return workspace.emplace_back(size).data(); },
+                              [] { return true; }};
   const auto view = [&](std::vector<float>& values) {
     return View{bytes(values), shape.channels * shape.length, shape.length, 1};
   };

@@ -3,25 +3,36 @@
 
 #include "device_functions.h"
 
+#define CUDART_VERSION 13000
+
 enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorInvalidConfiguration,
   cudaErrorLaunchFailure,
   cudaErrorCooperativeLaunchTooLarge,
-  cudaErrorNotSupported
+  cudaErrorNotSupported,
+  cudaErrorInsufficientDriver,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorDevicesUnavailable
 };
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxThreadsPerBlock,
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
-  cudaDevAttrCooperativeLaunch
+  cudaDevAttrCooperativeLaunch,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
 
 using cudaStream_t = void*;
+
+struct cudaFuncAttributes {};
 
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
@@ -39,6 +50,7 @@ struct cudaLaunchConfig_t {
 };
 
 namespace simulator {
+cudaError_t load_kernel();
 cudaError_t opt_in(const void* kernel, int shared_bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
                    const std::function<void()>& body);
@@ -46,11 +58,12 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 const char* cudaGetErrorString(cudaError_t error);
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return cudaSuccess;
+cudaError_t cudaGetLastError();
+cudaError_t cudaSetDevice(int device);
+
+template <class Argument>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)(Argument)) {
+  return simulator::load_kernel();
 }
 
 template <class Argument>
