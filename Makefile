@@ -14,7 +14,7 @@ BUILD := $(VENV)/bin/cmake --build
 SANITIZED_TESTS := $(patsubst %,tests/test_%.py,parity extras properties errors)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: native simulator test sanitize bench lint format gpu-wheels gpu-check clean
+.PHONY: native simulator test sanitize bench lint format cuda-report gpu-wheels gpu-check clean
 
 native: $(VENV)/ready
 	$(CONFIGURE) -S csrc -B build/native -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
@@ -55,6 +55,9 @@ format: $(VENV)/ready
 	$(VENV)/bin/ruff check --fix-only --quiet .
 	$(VENV)/bin/ruff format --quiet .
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+cuda-report: native simulator
+	$(PY) -m tests.cuda_report $(ARGS)
 
 # Where there is a network, for a GPU machine that has none.
 gpu-wheels:

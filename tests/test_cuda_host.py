@@ -14,12 +14,12 @@ from bn_ext import native
 from .backends import on_kernels
 from .parity import check_step
 
-# Blocks share these channels on every simulated card, and would meet at a grid barrier.
-SHARED = (40_000, 3)
+# Blocks share these channels on the card, and would meet at a grid barrier.
+SHARED = {"sim-tiny": (4000, 3), "sim-t4": (40_000, 3), "sim-h100": (40_000, 3)}
 
 
 def cooperates(card):
-    check_step(card, SHARED)
+    check_step(card, SHARED[card.name])
     return any(launch["cooperative"] for launch in native.module.take_launches())
 
 
@@ -69,6 +69,14 @@ def test_the_device_is_restored_without_a_new_context(card, before):
     assert (host.current_device, host.devices_with_context) == (before, {before, 0, 2} - {None})
 
 
+@pytest.mark.parametrize("options", [{}, {"training": False}, {"ghost_batch_size": 2000}], ids=str)
+def test_a_call_asks_cuda_one_thing_besides_its_launches(card, options):
+    native.module.cuda_obstacle(0)
+    native.module.host.calls = []
+    check_step(card, SHARED[card.name], **options)
+    assert native.module.host.calls == ["cuCtxGetDevice"] * 2
+
+
 def test_a_process_group_rules_out_cooperation(card, tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
@@ -88,8 +96,8 @@ def test_the_environment_can_rule_out_cooperation(card, monkeypatch):
 
 
 def test_a_call_that_only_reduces_does_not_cooperate(card):
-    input, gradient = torch.randn(2, *SHARED)
-    layer = bn_ext.BatchNorm1d(SHARED[1])
+    input, gradient = torch.randn(2, *SHARED[card.name])
+    layer = bn_ext.BatchNorm1d(3)
     output = layer(input)
     native.module.take_launches()
     with on_kernels(1):
@@ -100,10 +108,10 @@ def test_a_call_that_only_reduces_does_not_cooperate(card):
 
 
 def test_no_memory_for_the_workspace_is_torchs_own_error(card):
-    layer = bn_ext.BatchNorm1d(SHARED[1])
+    layer = bn_ext.BatchNorm1d(3)
     card.pose("out_of_memory")
     with pytest.raises(torch.OutOfMemoryError, match="could not allocate its workspace"):
-        layer(torch.randn(SHARED))
+        layer(torch.randn(SHARED[card.name]))
     assert layer.num_batches_tracked == 0
 
 

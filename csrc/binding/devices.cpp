@@ -70,6 +70,9 @@ void run_epilogue(const Problem& problem, DLDevice device) {
 void describe_backends(py::module_& module) {
   module.attr("cuda_architectures") = BN_CUDA_ARCHITECTURES;
   module.def("cuda_obstacle", [](int device) { return as_tuple(find_cuda_obstacle(device)); });
+  module.def("force_launch_mode", []([[maybe_unused]] const std::optional<std::string>& mode) {
+    if constexpr (kHasCuda) cuda::force_launch_mode(mode);
+  });
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("use_instruction_set", cpu::use_instruction_set);

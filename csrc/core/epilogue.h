@@ -49,7 +49,6 @@ BN_INLINE Statistics average(Statistics estimate, Statistics batch, int64_t coun
 template <int K>
 BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t counter) {
   const Running& running = problem.running;
-  if (problem.rank_statistics) merge_ranks<K>(problem, strip);
   // Half-precision buffers overflow to infinity, as stock's do.
   const double limit = running.dtype == Dtype::kFloat64 ? DBL_MAX : FLT_MAX;
   Totals<K> estimates, batches;
@@ -85,6 +84,12 @@ BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t co
   return counter;
 }
 
+// One group's share of the weight's gradient.
+template <class T>
+BN_INLINE double weight_gradient(Statistics batch, Sums sums, double eps) {
+  return covariance_sum<T>(batch, sums) / sqrt(batch.variance + eps);
+}
+
 template <class T, int K>
 BN_INLINE void sum_parameter_gradients(const Problem& problem, Strip strip) {
   double grad_weight[K], grad_bias[K];
@@ -95,8 +100,7 @@ BN_INLINE void sum_parameter_gradients(const Problem& problem, Strip strip) {
     read_table<3>(problem.statistics, problem.channels, strip, batches);
     read_table<2>(problem.gradient_sums, problem.channels, strip, totals);
     for (int i = 0; i < strip.size; ++i) {
-      const Statistics batch = batches.statistics(i);
-      grad_weight[i] += covariance_sum<T>(batch, totals.sums(i)) / sqrt(batch.variance + eps);
+      grad_weight[i] += weight_gradient<T>(batches.statistics(i), totals.sums(i), eps);
       grad_bias[i] += totals.sums(i).terms;
     }
   }
@@ -111,6 +115,7 @@ BN_INLINE int64_t strip_epilogue(const Problem& problem, Strip strip, int64_t co
     sum_parameter_gradients<T, K>(problem, strip);
     return counter;
   } else {
+    if (problem.rank_statistics) merge_ranks<K>(problem, strip);
     return update_running<K>(problem, strip, counter);
   }
 }

@@ -6,8 +6,7 @@
 namespace bn::cuda {
 namespace {
 
-// A block gets more shared memory than this only if its kernel opts in.
-constexpr int kDefaultSharedBytes = 48 << 10;
+std::optional<LaunchMode> forced_mode;
 
 const Device& usable_device(int index) {
   const Device& device = probe(index);
@@ -15,23 +14,19 @@ const Device& usable_device(int index) {
   throw std::runtime_error(device.obstacle->cause + ". " + device.obstacle->remedy);
 }
 
-cudaError_t enqueue(Kernel kernel, const Launch& launch, const Context& context) {
+// Returns false if the launch is cooperative and was refused, as it is on a share of a card.
+bool enqueue(Kernel kernel, const Launch& launch, int blocks, const Context& context) {
   cudaLaunchAttribute cooperation{};
   cooperation.id = cudaLaunchAttributeCooperative;
   cooperation.val.cooperative = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(launch.plan.blocks);
+  config.gridDim = dim3(blocks);
   config.blockDim = dim3(launch.plan.threads);
   config.dynamicSmemBytes = launch.plan.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = &cooperation;
   config.numAttrs = launch.plan.cooperative ? 1 : 0;
-  return cudaLaunchKernelEx(&config, kernel, launch);
-}
-
-// Returns false if the launch is cooperative and was refused, as it is on a share of a card.
-bool try_launch(Kernel kernel, const Launch& launch, const Context& context) {
-  const cudaError_t error = enqueue(kernel, launch, context);
+  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, launch);
   if (launch.plan.cooperative &&
       (error == cudaErrorCooperativeLaunchTooLarge || error == cudaErrorNotSupported)) {
     cudaGetLastError();
@@ -41,53 +36,84 @@ bool try_launch(Kernel kernel, const Launch& launch, const Context& context) {
   return true;
 }
 
+// Blocks are numbered slab by slab, so a stage that needs only the first slabs launches no others.
+void enqueue_stages(Kernel kernel, Launch launch, const Context& context) {
+  const Plan& plan = launch.plan;
+  const auto enqueue_stage = [&](Stage stage, int slabs) {
+    launch.stages = stage;
+    if (slabs > 0) enqueue(kernel, launch, slabs * plan.all_strips, context);
+  };
+  enqueue_stage(kReduce, plan.slabs);
+  enqueue_stage(kMergeBundles, plan.bundles);
+  enqueue_stage(kApply, launch.problem.applies() ? plan.slabs : 1);
+}
+
+void enqueue_epilogue(const Problem& problem, const Limits& limits, const Context& context) {
+  Launch launch{problem, {}, 0, nullptr};
+  const int most_threads = smaller(kMaxThreads, limits.block_threads);
+  launch.plan.threads = int(smaller<Index>(round_up(problem.channels, kWarpThreads), most_threads));
+  enqueue(select_epilogue_kernel(problem), launch, 1, context);
+}
+
+void allocate_workspace(Launch& launch, const Context& context) {
+  Problem& problem = launch.problem;
+  const Plan& plan = launch.plan;
+  const Index entries = problem.groups * problem.channels;
+  const Index partials =
+      problem.reduces() && plan.slabs > 1 ? 3 * (plan.slabs + plan.bundles) * entries : 0;
+  // An epilogue with a launch of its own reads backward's sums from memory.
+  const bool lacks_sums =
+      problem.backward && problem.has_epilogue() && !plan.runs_epilogue && !problem.gradient_sums;
+  if (partials == 0 && !lacks_sums) return;
+  launch.partials = context.allocate(partials + (lacks_sums ? 2 * entries : 0));
+  if (lacks_sums) problem.gradient_sums = launch.partials + partials;
+}
+
 }  // namespace
 
 void run(const Problem& problem, const Context& context) {
   const Device& device = usable_device(context.device);
-  const Limits& limits = device.limits;
   const DeviceGuard guard(context.device);
-  const bool can_cooperate = device.can_cooperate && problem.applies();
-  Launch launch{problem, make_plan(problem, limits, can_cooperate), Stage::kWhole, nullptr};
-  const Plan& plan = launch.plan;
-  if (plan.cooperative && !context.may_cooperate()) launch.plan = make_plan(problem, limits, false);
-
-  const bool shares_strips = problem.reduces() && plan.slabs > 1;
-  const bool lacks_sums = problem.backward && problem.reduces() && !problem.gradient_sums;
-  const Index entries = problem.groups * problem.channels;
-  const Index partial_count = shares_strips ? 3 * plan.slabs * entries : 0;
-  if (shares_strips || lacks_sums) {
-    launch.partials = context.allocate(partial_count + 2 * entries);
-    if (lacks_sums) launch.problem.gradient_sums = launch.partials + partial_count;
+  Launch launch{problem, make_plan(problem, device.limits, forced_mode), kAllStages, nullptr};
+  Plan& plan = launch.plan;
+  if (plan.cooperative && !(device.can_cooperate && context.may_cooperate())) {
+    forgo_cooperation(plan);
   }
+  allocate_workspace(launch, context);
 
   const Kernel kernel = with_storage_type(
       problem.dtype, [&](auto type) { return select_kernel<decltype(type)>(problem, plan); });
-  if (plan.shared_bytes > kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               limits.block_shared_bytes),
-          "opting in to more shared memory");
-  }
-  if (!plan.cooperative || !try_launch(kernel, launch, context)) {
-    if (plan.cooperative) launch.plan = make_plan(problem, limits, false);
-    if (shares_strips) {
-      launch.stage = Stage::kUpToPartials;
-      try_launch(kernel, launch, context);
-      launch.stage = Stage::kFromPartials;
+  if (!plan.cooperative || !enqueue(kernel, launch, plan.blocks(), context)) {
+    forgo_cooperation(plan);
+    if (problem.reduces() && plan.slabs > 1) {
+      enqueue_stages(kernel, launch, context);
+    } else {
+      enqueue(kernel, launch, plan.blocks(), context);
     }
-    try_launch(kernel, launch, context);
   }
-  if (problem.has_epilogue() && !plan.runs_epilogue) run_epilogue(launch.problem, context);
+  if (problem.has_epilogue() && !plan.runs_epilogue) {
+    enqueue_epilogue(launch.problem, device.limits, context);
+  }
 }
 
 void run_epilogue(const Problem& problem, const Context& context) {
-  const Limits& limits = usable_device(context.device).limits;
+  const Device& device = usable_device(context.device);
   const DeviceGuard guard(context.device);
-  Launch launch{problem, {}, Stage::kWhole, nullptr};
-  const int most_threads = smaller(kMaxThreads, limits.block_threads);
-  launch.plan.blocks = 1;
-  launch.plan.threads = int(smaller<Index>(round_up(problem.channels, kWarpThreads), most_threads));
-  try_launch(select_epilogue_kernel(problem), launch, context);
+  enqueue_epilogue(problem, device.limits, context);
+}
+
+void force_launch_mode(const std::optional<std::string>& name) {
+  if (!name) {
+    forced_mode.reset();
+  } else if (name == "owned") {
+    forced_mode = LaunchMode::kOwned;
+  } else if (name == "cooperative") {
+    forced_mode = LaunchMode::kCooperative;
+  } else if (name == "staged") {
+    forced_mode = LaunchMode::kStaged;
+  } else {
+    throw std::invalid_argument("the launch modes are owned, cooperative and staged, not " + *name);
+  }
 }
 
 }  // namespace bn::cuda

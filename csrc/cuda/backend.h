@@ -28,4 +28,8 @@ std::optional<Obstacle> find_obstacle(int device);
 void run(const Problem& problem, const Context& context);
 void run_epilogue(const Problem& problem, const Context& context);
 
+// For benchmarks: "owned", "cooperative" or "staged" wherever a problem allows it, or none to leave
+// the choice to the planner again. No call may be running meanwhile.
+void force_launch_mode(const std::optional<std::string>& name);
+
 }  // namespace bn::cuda

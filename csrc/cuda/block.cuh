@@ -1,161 +1,163 @@
-// One block's steps on its slab of a strip: reduce, compute the coefficients, apply.
+// One block's stages on its slab of a strip: reduce, merge, compute the coefficients, apply.
 #pragma once
 
 #include "core/epilogue.h"
-#include "cuda/launch.h"
-#include "cuda/pass.cuh"
+#include "cuda/loops.cuh"
 
 namespace bn::cuda {
 
-// A thread sums this many steps in the compute type before the block merges them in double.
-constexpr Index kTileSteps = 64;
-static_assert(kTileSteps < 256, "a lane's count is one byte");
-
-template <class P>
+// L is a Loops. A total is valid only in its channel's leader.
+template <class L>
 class Block {
  public:
-  using Total = bn::Total<P::kBackward>;
+  using Total = bn::Total<L::kBackward>;
 
   BN_DEVICE Block(const Launch& launch, Strip strip, int slab)
       : launch_(launch),
         problem_(launch.problem),
         plan_(launch.plan),
+        strip_(strip),
         slab_(slab),
-        team_(launch.plan, strip),
-        pass_(launch.problem, launch.plan, strip, slab) {}
+        loops_(launch.problem, launch.plan, strip) {}
 
-  // The slab's total of a channel, in that channel's leader.
   BN_DEVICE Total reduce() const {
     Coefficients<T, 1> own{};
-    if (kBackward && team_.leads()) {
-      Totals<1> statistics;
-      recall_forward(problem_, team_.own_strip(), statistics, own);
-    }
     Factors factors{};
-    if constexpr (kBackward) distribute<kSlope>(own, factors);
+    if constexpr (kBackward) {
+      Totals<1> statistics;
+      if (leads()) recall_forward(problem_, own_channel(), statistics, own);
+      distribute<kSlope>(loops_.walk(), strip_.size, own, factors);
+    }
     Total total{};
-    for (Index begin = 0; begin < plan_.slab_steps; begin += kTileSteps) {
-      const Index end = smaller(begin + kTileSteps, plan_.slab_steps);
+    for (int begin = first_step(); begin < end_step(); begin += kTileSteps) {
+      const int end = smaller(begin + kTileSteps, end_step());
       Sums sums;
       // Forward starts about zero, and moves the centers only if the data asks for it.
+#pragma unroll 1
       for (int attempt = 1;; ++attempt) {
-        sums = sum_tile(begin, end, attempt > 1, factors);
+        const auto slots = loops_.sum(begin, end, factors);
+        sums = add_up<!kBackward>(plan_, strip_.size, slots, loops_.walk().sum_grid());
         if (kBackward || attempt == kCenteringAttempts) break;
-        const bool off_center = team_.leads() && is_off_center(sums);
+        const bool off_center = leads() && is_off_center(sums);
         if (!__syncthreads_or(off_center)) break;
         if (off_center) own[kCenter][0] = tile_mean(own[kCenter][0], sums);
-        distribute<1>(own, factors);
+        distribute<1>(loops_.walk(), strip_.size, own, factors);
       }
-      if (!team_.leads()) continue;
+      if (!leads()) continue;
       if constexpr (kBackward) {
         total = merge(total, sums);
       } else {
-        total = merge(total, tile_moments(own[kCenter][0], sums));
+        const Moments tile = tile_moments(own[kCenter][0], sums);
+        total = begin == first_step() ? tile : merge(total, tile);
       }
     }
     return total;
   }
 
-  BN_DEVICE void publish(Total total) const {
-    if (!team_.leads()) return;
-    Totals<1> totals;
-    totals.set(0, total);
-    write_table<3>(launch_.partials, problem_.channels, team_.partial_strip(slab_), totals);
+  BN_DEVICE void publish_slab(Total total) const { publish(slab_, total); }
+
+  // The first blocks of a strip merge one bundle each.
+  BN_DEVICE void merge_bundle() const {
+    if (slab_ >= plan_.bundles) return;
+    const int first = slab_ * plan_.bundle_slabs;
+    publish(plan_.slabs + slab_,
+            merge_partials(first, smaller(first + plan_.bundle_slabs, plan_.slabs)));
   }
 
-  BN_DEVICE Total merge_slabs() const {
-    return team_.merge_slabs<kBackward>(launch_.partials, problem_.channels);
+  BN_DEVICE Total merge_strip() const {
+    return merge_partials(plan_.bundles ? plan_.slabs : 0, plan_.slabs + plan_.bundles);
   }
 
-  BN_DEVICE void apply_total(Total total) const {
+  BN_DEVICE void apply(Total total) const {
     Coefficients<T, 1> own{};
-    const Strip channel = team_.own_strip();
-    if (team_.leads()) {
-      Totals<1> totals, statistics;
-      totals.set(0, total);
-      if constexpr (kBackward) {
-        recall_forward(problem_, channel, statistics, own);
-        backward_coefficients(problem_, channel, slab_ == 0, statistics, totals, own);
-      } else {
-        forward_coefficients(problem_, channel, slab_ == 0, totals, own);
-      }
-    }
+    if (leads()) finalize(total, own);
     if (problem_.applies()) {
-      Factors factors{};
-      distribute<kBackward ? kCoefficientCount : kSlope>(own, factors);
-      apply(factors);
+      Factors factors;
+      distribute<kBackward ? kCoefficientCount : kSlope>(loops_.walk(), strip_.size, own, factors);
+      loops_.apply(first_step(), end_step(), factors);
     }
-    if (plan_.runs_epilogue && slab_ == 0 && team_.leads()) {
-      const int64_t counter = problem_.running.cumulative ? read_counter(problem_.running) : 0;
-      strip_epilogue<T, kBackward, 1>(problem_, channel, counter);
-    }
+    // It reads what `finalize` stored. Here it does not hold up the block's other threads.
+    if (!kBackward && plan_.runs_epilogue && slab_ == 0 && leads()) update_running_statistics();
   }
 
  private:
-  using T = typename P::T;
-  using Factors = typename P::Factors;
-  using Inputs = typename P::Inputs;
-  static constexpr bool kBackward = P::kBackward;
-  static constexpr int kBatch = P::kBatch;
+  using T = typename L::T;
+  using Factors = typename L::Factors;
+  static constexpr bool kBackward = L::kBackward;
 
-  // Hands the leaders' first kCount coefficients to the threads that hold their channels.
-  template <int kCount>
-  BN_DEVICE void distribute(const Coefficients<T, 1>& own, Factors& factors) const {
-    T* table = reinterpret_cast<T*>(shared_memory() + plan_.coefficient_offset);
-    if (team_.leads()) {
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) table[team_.channel() * kCoefficientCount + k] = own[k][0];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int slot = 0; slot < P::kSlots; ++slot) {
-      const T* row = table + pass_.walk().channel(slot) * kCoefficientCount;
-      const auto get = [&](int k) { return k < kCount ? row[k] : T(0); };
-      factors[slot] = {get(kCenter), get(kScale),  get(kShift),
-                       get(kSlope),  get(kOffset), get(kGain)};
-    }
-    __syncthreads();
+  BN_DEVICE bool leads() const { return this_thread() < strip_.size; }
+  BN_DEVICE Strip own_channel() const { return {strip_.group, strip_.first + this_thread(), 1}; }
+  BN_DEVICE int first_step() const { return slab_ * plan_.slab_steps; }
+  BN_DEVICE int end_step() const { return first_step() + plan_.slab_steps; }
+
+  // The leader's place among the partials, for a slab or, after the slabs, a bundle.
+  BN_DEVICE Strip partial(int index) const {
+    return {strip_.group * (plan_.slabs + plan_.bundles) + index, own_channel().first, 1};
   }
 
-  BN_DEVICE Sums sum_tile(Index begin, Index end, bool seen, const Factors& factors) const {
-    typename P::Sums sums{};
-#pragma unroll 1
-    for (Index step = begin; step < end; step += kBatch) {
-      Inputs batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = pass_.template fetch<false>(step + i, end, seen);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (!seen) pass_.keep(step + i, batch[i]);
-        pass_.accumulate(batch[i], factors, sums);
+  BN_DEVICE void publish(int index, Total total) const {
+    if (!leads()) return;
+    Totals<1> totals;
+    totals.set(0, total);
+    write_table<3>(launch_.partials, problem_.channels, partial(index), totals);
+  }
+
+  // Forward sums the parts about the mean of the first that is not empty. Unlike merging them pair
+  // by pair, that takes one division in all.
+  BN_DEVICE Total merge_partials(int begin, int end) const {
+    if (!leads()) return {};
+    Sums sums{};
+    double center = 0;
+#pragma unroll 4
+    for (int index = begin; index < end; ++index) {
+      Totals<1> totals;
+      read_table<3>(launch_.partials, problem_.channels, partial(index), totals);
+      if constexpr (kBackward) {
+        sums = merge(sums, totals.sums(0));
+      } else {
+        const Moments part = totals.moments(0);
+        if (sums.count == 0) center = part.mean;
+        const double gap = part.mean - center, terms = part.count * gap;
+        sums = {sums.count + part.count, sums.terms + terms,
+                sums.products + (part.squares + terms * gap)};
       }
     }
-    const SumGrid grid = pass_.walk().sum_grid();
-    T counts[P::kSlots] = {};
-    sums.read_counts(counts);
-    return {kBackward ? 0.0 : team_.add_up(counts, grid), team_.add_up(sums.terms, grid),
-            team_.add_up(sums.products, grid)};
+    if constexpr (kBackward) {
+      return sums;
+    } else {
+      return tile_moments(center, sums);
+    }
   }
 
-  // Backwards, because the steps that did not fit on chip came last and may still be in L2.
-  BN_DEVICE void apply(const Factors& factors) const {
-    const Index end = plan_.slab_steps;
-#pragma unroll 1
-    for (Index step = (end - 1) / kBatch * kBatch; step >= 0; step -= kBatch) {
-      Inputs batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = pass_.template fetch<true>(step + i, end, true);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) pass_.apply(batch[i], factors);
+  // Of the blocks that share a strip, the first stores its per-channel results.
+  BN_DEVICE void finalize(Total total, Coefficients<T, 1>& own) const {
+    Totals<1> totals, statistics;
+    totals.set(0, total);
+    if constexpr (kBackward) {
+      recall_forward(problem_, own_channel(), statistics, own);
+      const bool stores_sums = slab_ == 0 && problem_.gradient_sums;
+      backward_coefficients(problem_, own_channel(), stores_sums, statistics, totals, own);
+      if (slab_ != 0 || !plan_.runs_epilogue) return;
+      const double grad_weight = weight_gradient<T>(statistics.statistics(0), total, problem_.eps);
+      write_channels(problem_.grad_weight, problem_.parameter_dtype, own_channel(), &grad_weight);
+      write_channels(problem_.grad_bias, problem_.parameter_dtype, own_channel(), &total.terms);
+    } else {
+      forward_coefficients(problem_, own_channel(), slab_ == 0, totals, own);
     }
+  }
+
+  BN_DEVICE void update_running_statistics() const {
+    // The kernel has advanced the counter already.
+    const int64_t counter = problem_.running.cumulative ? read_counter(problem_.running) : 1;
+    update_running<1>(problem_, own_channel(), int64_t(uint64_t(counter) - 1));
   }
 
   const Launch& launch_;
   const Problem& problem_;
   const Plan& plan_;
+  const Strip strip_;
   const int slab_;
-  const Team team_;
-  const P pass_;
+  const L loops_;
 };
 
 }  // namespace bn::cuda

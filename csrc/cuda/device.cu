@@ -49,8 +49,7 @@ Device examine(int index) {
     minor = attribute(cudaDevAttrComputeCapabilityMinor, index);
     device.limits = {attribute(cudaDevAttrMultiProcessorCount, index),
                      attribute(cudaDevAttrMaxThreadsPerBlock, index),
-                     attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index)};
+                     attribute(cudaDevAttrL2CacheSize, index)};
     device.can_cooperate = attribute(cudaDevAttrCooperativeLaunch, index);
     // All kernels are built for the same architectures, so the smallest stands for the rest.
     const DeviceGuard guard(index);

@@ -1,6 +1,6 @@
-// The fused kernel: one launch for a whole forward or backward.
+// The fused kernel: a whole forward or backward, or some stages of one.
 //
-// It uses no atomics and merges in a fixed order, so a card gives the same bits on every run.
+// It merges in a fixed order, so a card gives the same bits on every run.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -9,58 +9,67 @@
 
 namespace bn::cuda {
 
-template <class P>
-__global__ void __launch_bounds__(P::kThreads, 1)
+struct Task {
+  Strip strip;
+  int slab;
+};
+
+BN_DEVICE Task task_of(const Problem& problem, const Plan& plan, unsigned number) {
+  const unsigned slab = number / plan.all_strips, strip = number % plan.all_strips;
+  const Index first = Index{strip % plan.strips} * plan.strip_channels;
+  const int size = int(smaller<Index>(plan.strip_channels, problem.channels - first));
+  return {{strip / plan.strips, first, size}, int(slab)};
+}
+
+template <class L>
+__global__ void __launch_bounds__(L::kThreads, 1)
     batch_norm_kernel(const __grid_constant__ Launch launch) {
   const Problem& problem = launch.problem;
   const Plan& plan = launch.plan;
+  // A launch that only applies starts with the slabs that were read last, and may be in L2 still.
+  const unsigned number = launch.stages == kApply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Task task = task_of(problem, plan, number);
+  const Block<L> block(launch, task.strip, task.slab);
   const bool shares_strips = problem.reduces() && plan.slabs > 1;
 
-  for (Index round = 0; round < plan.tasks; round += gridDim.x) {
-    // A block without a task in the last round still has to reach the grid barrier.
-    const bool busy = round + blockIdx.x < plan.tasks;
-    const Index task = smaller<Index>(round + blockIdx.x, plan.tasks - 1);
-    const auto [unit, slab] = divide(task, plan.per_unit);
-    const auto [group, strip] = divide(unit, plan.per_group);
-    const Index first = strip * plan.strip_channels;
-    const int size = int(smaller<Index>(plan.strip_channels, problem.channels - first));
-    const Block<P> block(launch, {group, first, size}, int(slab));
-
-    Total<P::kBackward> total{};
-    if (busy && problem.reduces() && launch.stage != Stage::kFromPartials) {
-      total = block.reduce();
-      if (shares_strips) block.publish(total);
+  Total<L::kBackward> total{};
+  if (problem.reduces() && launch.stages & kReduce) {
+    if (plan.runs_epilogue && problem.running.counter && number == 0 && threadIdx.x == 0) {
+      // Only this thread writes it. An atomic spares it the wait for a load.
+      atomicAdd(reinterpret_cast<unsigned long long*>(problem.running.counter), 1);
     }
-    if (launch.stage == Stage::kUpToPartials) continue;
-    if (shares_strips && plan.cooperative) cooperative_groups::this_grid().sync();
-    if (busy) block.apply_total(shares_strips ? block.merge_slabs() : total);
+    total = block.reduce();
+    if (shares_strips) block.publish_slab(total);
   }
-
-  if (!P::kBackward && plan.runs_epilogue && launch.stage != Stage::kUpToPartials) {
-    if (problem.running.cumulative && plan.cooperative) cooperative_groups::this_grid().sync();
-    __syncthreads();
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-      write_counter(problem.running, read_counter(problem.running) + 1);
-    }
+  if (plan.cooperative) cooperative_groups::this_grid().sync();
+  if (plan.bundles && launch.stages & kMergeBundles) {
+    block.merge_bundle();
+    if (plan.cooperative) cooperative_groups::this_grid().sync();
   }
+  if (launch.stages & kApply) block.apply(shares_strips ? block.merge_strip() : total);
 }
 
-template <class S, class Walk, bool kBackward>
-Kernel kernel_in_direction(const Problem& problem) {
-  return problem.has_extras() ? batch_norm_kernel<Pass<S, Walk, kBackward, true>>
-                              : batch_norm_kernel<Pass<S, Walk, kBackward, false>>;
+template <class S, bool kPlanes, bool kBackward>
+Kernel kernel_in_direction(const Problem& problem, const Plan& plan) {
+  if constexpr (!std::is_same_v<S, double>) {
+    if (plan.lean && lean_family(problem.activation) == Family::kLeanCommon) {
+      return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kLeanCommon>>;
+    }
+    if (plan.lean) return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kLeanActivation>>;
+  }
+  return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kGeneral>>;
 }
 
-template <class S, class Walk>
-Kernel kernel_in_layout(const Problem& problem) {
-  return problem.backward ? kernel_in_direction<S, Walk, true>(problem)
-                          : kernel_in_direction<S, Walk, false>(problem);
+template <class S, bool kPlanes>
+Kernel kernel_in_layout(const Problem& problem, const Plan& plan) {
+  return problem.backward ? kernel_in_direction<S, kPlanes, true>(problem, plan)
+                          : kernel_in_direction<S, kPlanes, false>(problem, plan);
 }
 
 template <class S>
 Kernel select_kernel(const Problem& problem, const Plan& plan) {
-  return plan.planes ? kernel_in_layout<S, PlaneWalk<S>>(problem)
-                     : kernel_in_layout<S, ColumnWalk<S>>(problem);
+  return plan.planes ? kernel_in_layout<S, true>(problem, plan)
+                     : kernel_in_layout<S, false>(problem, plan);
 }
 
 }  // namespace bn::cuda

@@ -5,14 +5,14 @@
 
 namespace bn::cuda {
 
-// Blocks that share a strip and cannot meet at a barrier take two launches, one for each half.
-enum class Stage { kWhole, kUpToPartials, kFromPartials };
+// Where blocks share strips, a grid barrier or the end of a launch lies between two stages.
+enum Stage { kReduce = 1, kMergeBundles = 2, kApply = 4, kAllStages = 7 };
 
 struct Launch {
   Problem problem;
   Plan plan;
-  Stage stage;
-  double* partials;  // (groups * slabs, 3, channels)
+  int stages;
+  double* partials;  // the totals of slabs and bundles: (groups * (slabs + bundles), 3, channels)
 };
 
 using Kernel = void (*)(Launch);

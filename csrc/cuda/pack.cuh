@@ -32,8 +32,48 @@ struct Pack {
     return {{loaded.x, loaded.y, loaded.z, loaded.w}};
   }
 
+  // Leaves the pack as it is unless `wanted`. Given an `if`, the compiler would also put the
+  // address's arithmetic under it, and fetch the operand's start again for each load.
+  BN_DEVICE void read_if(bool wanted, const uint4* address) {
+#ifdef __CUDA_ARCH__
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+        : "l"(address), "r"(int(wanted)));
+#else
+    if (wanted) *this = read(address);
+#endif
+  }
+
+  static BN_DEVICE Pack narrowed(const Compute<S> (&values)[kLanes]) {
+    Pack pack{};
+#ifdef __CUDA_ARCH__
+    // The card rounds two halves with one instruction.
+    if constexpr (sizeof(S) == 2) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const float low = values[2 * word], high = values[2 * word + 1];
+        pack.words[word] = std::is_same_v<S, Float16>
+                               ? bit_cast<uint32_t>(__floats2half2_rn(low, high))
+                               : bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+      }
+    } else
+#endif
+    {
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) pack.set(lane, narrow<S>(values[lane]));
+    }
+    return pack;
+  }
+
   BN_DEVICE void write(uint4* address) const {
+#ifdef __CUDA_ARCH__
+    // Written as an assignment, the compiler sometimes splits it into four stores.
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#else
     *address = make_uint4(words[0], words[1], words[2], words[3]);
+#endif
   }
 
   BN_DEVICE S get(int lane) const {
@@ -73,13 +113,23 @@ struct Place {
   BN_DEVICE bool is_aligned_run() const {
     return lane_stride == 1 && reinterpret_cast<uintptr_t>(address<S>()) % kPackBytes == 0;
   }
+
+  // A load may take lanes that it does not need, as long as they lie within the operand's `extent`.
+  template <class S>
+  BN_DEVICE bool loads_whole(Index extent) const {
+    return offset >= 0 && offset + Pack<S>::kLanes <= extent && is_aligned_run<S>();
+  }
+
+  template <class S>
+  BN_DEVICE bool stores_whole(unsigned lanes) const {
+    return lanes == Pack<S>::kAllLanes && is_aligned_run<S>();
+  }
 };
 
-// Lanes outside `lanes` hold anything. They are read only inside the operand's `extent`.
+// Lanes outside `lanes` hold anything.
 template <class S>
 BN_DEVICE Pack<S> load_pack(Place place, Index extent, unsigned lanes) {
-  const bool inside = place.offset >= 0 && place.offset + Pack<S>::kLanes <= extent;
-  if (lanes && inside && place.is_aligned_run<S>()) return Pack<S>::read(place.address<S>());
+  if (lanes && place.loads_whole<S>(extent)) return Pack<S>::read(place.address<S>());
   Pack<S> pack{};
 #pragma unroll
   for (int lane = 0; lane < Pack<S>::kLanes; ++lane, place.offset += place.lane_stride) {
@@ -90,9 +140,7 @@ BN_DEVICE Pack<S> load_pack(Place place, Index extent, unsigned lanes) {
 
 template <class S>
 BN_DEVICE void store_pack(Place place, const Pack<S>& pack, unsigned lanes) {
-  if (lanes == Pack<S>::kAllLanes && place.is_aligned_run<S>()) {
-    return pack.write(place.address<S>());
-  }
+  if (place.stores_whole<S>(lanes)) return pack.write(place.address<S>());
 #pragma unroll
   for (int lane = 0; lane < Pack<S>::kLanes; ++lane, place.offset += place.lane_stride) {
     if (lanes >> lane & 1) write_element(place.data, place.offset, pack.get(lane));

@@ -1,8 +1,15 @@
 // How a problem is laid over a GPU: a pure function of the problem and the card's limits.
 //
-// A thread reads one pack of 16 bytes a step, and always the same channels. A block takes one slab
-// of a strip: a run of steps, as many of which as fit wait in shared memory between the phases.
+//   pack    16 bytes of an operand; each element in it is a lane
+//   step    one pack for each thread of a block. A thread stays with the same channels
+//   strip   neighbouring channels of one group
+//   slab    the steps of a strip that one block takes
+//   bundle  neighbouring slabs, whose totals one block merges for the others
+//   team    the threads that add up one channel's sums within a block
+//   leader  thread c, for channel c of the strip. Only leaders compute in double
 #pragma once
+
+#include <optional>
 
 #include "core/problem.h"
 
@@ -10,20 +17,30 @@ namespace bn::cuda {
 
 constexpr int kPackBytes = 16;
 constexpr int kWarpThreads = 32;
-// Leaves each thread 128 registers.
+// What a block and a multiprocessor hold at most. It leaves each thread 128 registers.
 constexpr int kMaxThreads = 512;
+// The loads that a thread of the lean walk issues together: 64 KB for a multiprocessor.
+constexpr int kPacksInFlight = 8;
+// A thread sums this many steps in the compute type before the block merges them in double.
+constexpr int kTileSteps = 64;
 
-// Backward with extras holds six coefficients for each column of a pack, which takes more
-// registers. Half the threads then each keep twice the loads in flight.
-BN_INLINE constexpr int thread_limit(bool planes, bool backward, bool extras) {
-  return !planes && backward && extras ? kMaxThreads / 2 : kMaxThreads;
+// The general backward holds six coefficients for each of a pack's eight half-precision columns.
+// Fewer threads leave it 168 registers.
+BN_INLINE constexpr int thread_limit(bool lean, bool planes, bool backward, int element_size) {
+  return !lean && !planes && backward && element_size == 2 ? kMaxThreads * 3 / 4 : kMaxThreads;
 }
 
 struct Limits {
   int multiprocessors;
   int block_threads;
-  int block_shared_bytes;  // with the opt-in
-  int multiprocessor_shared_bytes;
+  int l2_bytes;
+};
+
+// How a problem that reduces is launched.
+enum class LaunchMode {
+  kOwned,        // a strip is one slab, so that no block needs another's totals
+  kCooperative,  // blocks share strips, and meet at grid barriers
+  kStaged,       // blocks share strips, and each stage is a launch
 };
 
 // Division by a number fixed for the launch, as a multiplication.
@@ -36,6 +53,8 @@ struct Plan {
   // Planes: a pack is neighbouring positions of one channel. Columns: it is neighbouring columns of
   // a row, and a row is `fold` positions, or if `channel_columns` > 1, `fold` whole samples.
   bool planes;
+  // Every pack is whole, aligned, and at the same offset in all operands: see lean_walk.cuh.
+  bool lean;
   int channel_columns, fold;
   Index lane_strides[kOperandCount];  // between the elements of a pack
   Index extents[kOperandCount];       // the elements that each operand's memory spans
@@ -43,28 +62,33 @@ struct Plan {
   bool skewed;                        // planes: packs start at aligned addresses before their run
 
   int threads;
-  int pack_threads;  // threads across a row, or in planes, the threads of one channel
-  int step_items;    // rows, or packs of a channel, that a block covers in one step
-  int team;          // threads that add up one channel; the first is its leader
+  int pack_threads;   // threads across a row, or in planes, the threads of one channel
+  int step_items;     // rows, or packs of a channel, that a block covers in one step
+  Divisor step_span;  // step_items * fold
+  int team;
   int strip_channels;
-  Index strips;
-  int slabs;
-  Index slab_steps;
+  int strips;      // of one group
+  int all_strips;  // of all groups
+  int slabs;       // of one strip
+  int slab_steps;
+  int bundles, bundle_slabs;  // no bundles if every block can merge all slabs itself
 
-  int cached_operands, cached_steps;
-  int exchange_offset, coefficient_offset, shared_bytes;
+  // Where the parts of shared memory start: see exchange.cuh.
+  int products_offset, counts_offset, channel_sums_offset, shared_bytes;
 
-  Index tasks;                  // one for each slab of each strip of each group
-  Divisor per_unit, per_group;  // slabs and strips
-  int blocks;
   bool cooperative;
-  bool runs_epilogue;  // the launch also runs core/epilogue.h
+  bool runs_epilogue;  // the kernel also runs core/epilogue.h
+
+  BN_INLINE int blocks() const { return all_strips * slabs; }
 };
 
-// Without `may_cooperate`, the same work in a form for plain launches. The sums keep their order.
-Plan make_plan(const Problem& problem, const Limits& limits, bool may_cooperate);
+// The mode follows from the problem, unless a benchmark gives one.
+Plan make_plan(const Problem& problem, const Limits& limits, std::optional<LaunchMode> mode);
+
+// Turns a cooperative plan into one for ordinary launches. The sums keep their order.
+void forgo_cooperation(Plan& plan);
 
 // One slot in 33 stays empty, so that neither rows nor columns fall in one bank.
-BN_INLINE int exchange_slot(int index) { return index + index / kWarpThreads; }
+BN_INLINE unsigned exchange_slot(unsigned index) { return index + index / kWarpThreads; }
 
 }  // namespace bn::cuda

@@ -1,4 +1,5 @@
 // The two layouts: which pack a thread takes at each step, and which channels its lanes belong to.
+// The general cursor follows them for any strides, alignment and mask.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -11,10 +12,10 @@ struct Site {
   unsigned lanes;
 };
 
-// Where the threads' sums of channel c lie once they are written out side by side: at
-// c * channel_step + row * row_step + column, for `rows` rows of `columns` columns.
+// Where the slots of channel c lie once all threads have written theirs side by side: at
+// c * channel_step + outer * outer_step + inner * inner_step. A team splits the inner range.
 struct SumGrid {
-  int channel_step, row_step, rows, columns;
+  int channel_step, outer_step, outer_count, inner_step, inner_count;
 };
 
 struct Division {
@@ -59,8 +60,14 @@ class ColumnWalk {
     first_row_ = own_row < plan.step_items ? group_row + own_row * plan.fold : end_row_;
   }
 
-  BN_DEVICE Site site(Index step) const {
-    const Index row = first_row_ + step * (plan_.step_items * plan_.fold);
+  // The steps, from the strip's first on, that hold a pack for this thread.
+  BN_DEVICE int own_steps() const {
+    if (column_ >= width_ * plan_.fold || first_row_ >= end_row_) return 0;
+    return int(divide(end_row_ - first_row_ - 1, plan_.step_span).quotient) + 1;
+  }
+
+  BN_DEVICE Site site(int step) const {
+    const Index row = first_row_ + Index{step} * int(plan_.step_span.value);
     const auto [sample, position] = divide(row, plan_.sample_items);
     const int rows = int(larger<Index>(smaller<Index>(end_row_ - row, plan_.fold), 0));
     return {sample, position, lanes_below<kLanes>(rows * width_ - column_)};
@@ -81,14 +88,23 @@ class ColumnWalk {
     return valid ? site.lanes : 0;
   }
 
-  // Within the strip. A lane beyond the strip gets some channel of it.
-  BN_DEVICE int channel(int slot) const {
-    return (column_ + slot) % width_ / plan_.channel_columns;
+  // Each slot's channel within the strip. A lane beyond the strip gets some channel of it.
+  BN_DEVICE void find_channels(int (&channels)[kSlots]) const {
+    const int run = plan_.channel_columns;
+    int column = unsigned(column_) % width_;
+    int channel = unsigned(column) / run, channel_end = (channel + 1) * run;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      channels[slot] = channel;
+      if (++column == channel_end) ++channel, channel_end += run;
+      if (column == width_) column = channel = 0, channel_end = run;
+    }
   }
 
   BN_DEVICE SumGrid sum_grid() const {
     const int row_step = plan_.fold > 1 ? width_ : plan_.pack_threads * kLanes;
-    return {plan_.channel_columns, row_step, plan_.step_items * plan_.fold, plan_.channel_columns};
+    const int rows = plan_.step_items * plan_.fold, run = plan_.channel_columns;
+    return rows < run ? SumGrid{run, row_step, rows, 1, run} : SumGrid{run, 1, run, row_step, rows};
   }
 
  private:
@@ -110,15 +126,21 @@ class PlaneWalk {
         plan_(plan),
         end_sample_(problem.group_end(strip.group)),
         first_item_(strip.group * problem.group_samples * plan.sample_items.value +
-                    this_thread() % plan.pack_threads) {
-    const int own_channel = this_thread() / plan.pack_threads;
+                    (this_thread() & (plan.pack_threads - 1))) {
+    const int own_channel = this_thread() >> (__ffs(plan.pack_threads) - 1);
     if (own_channel >= strip.size) end_sample_ = 0;
     strip_channel_ = smaller(own_channel, strip.size - 1);
     channel_ = strip.first + strip_channel_;
   }
 
-  BN_DEVICE Site site(Index step) const {
-    const auto [sample, pack] = divide(first_item_ + step * plan_.step_items, plan_.sample_items);
+  BN_DEVICE int own_steps() const {
+    const Index items = end_sample_ * plan_.sample_items.value - first_item_;
+    return items > 0 ? int(divide(items - 1, plan_.step_span).quotient) + 1 : 0;
+  }
+
+  BN_DEVICE Site site(int step) const {
+    const auto [sample, pack] =
+        divide(first_item_ + Index{step} * plan_.step_items, plan_.sample_items);
     Site site{sample, pack * kLanes, 0};
     if (plan_.skewed) {
       const Place run = place(kInput, {site.sample, 0, 0});
@@ -155,8 +177,8 @@ class PlaneWalk {
     return valid;
   }
 
-  BN_DEVICE int channel(int) const { return strip_channel_; }
-  BN_DEVICE SumGrid sum_grid() const { return {plan_.pack_threads, 1, plan_.pack_threads, 1}; }
+  BN_DEVICE void find_channels(int (&channels)[kSlots]) const { channels[0] = strip_channel_; }
+  BN_DEVICE SumGrid sum_grid() const { return {plan_.pack_threads, 0, 1, 1, plan_.pack_threads}; }
 
  private:
   const Problem& problem_;
@@ -165,6 +187,42 @@ class PlaneWalk {
   const Index first_item_;
   int strip_channel_;
   Index channel_;
+};
+
+// Visits a thread's packs from `step` on, in a `direction` of 1 or -1.
+template <class S, class Walk>
+class GeneralCursor {
+ public:
+  using Spot = Site;
+
+  BN_DEVICE GeneralCursor(const Problem& problem, const Plan& plan, const Walk& walk, int step,
+                          int direction)
+      : problem_(problem), plan_(plan), walk_(walk), step_(step), direction_(direction) {}
+
+  BN_DEVICE Site next() {
+    step_ += direction_;
+    return walk_.site(larger(step_ - direction_, 0));
+  }
+
+  BN_DEVICE unsigned unpadded_lanes(bool wanted, Site site) const {
+    return wanted && problem_.masked() ? walk_.unpadded_lanes(site) : site.lanes;
+  }
+
+  BN_DEVICE void load_if(bool wanted, Operand operand, Site site, Pack<S>& pack) const {
+    if (!wanted) return;
+    pack = load_pack<S>(walk_.place(operand, site), plan_.extents[operand], site.lanes);
+  }
+
+  BN_DEVICE void store(Operand operand, Site site, const Pack<S>& pack) const {
+    store_pack(walk_.place(operand, site), pack, site.lanes);
+  }
+
+ private:
+  const Problem& problem_;
+  const Plan& plan_;
+  const Walk walk_;
+  int step_;
+  const int direction_;
 };
 
 }  // namespace bn::cuda

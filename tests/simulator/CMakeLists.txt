@@ -5,7 +5,7 @@ include(../../csrc/cmake/common.cmake)
 
 set(BN_SANITIZER "none" CACHE STRING "What watches the module: none or address")
 include_directories(. include)
-set_source_files_properties(${BN_CUDA_SOURCES} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+set_source_files_properties(${BN_CUDA_SOURCES} sectors.cpp PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                             "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
 
 set(flags_none -O2)
@@ -22,7 +22,7 @@ function(simulate target sanitizer)
 endfunction()
 
 add_binding(devices.cpp)
-target_sources(_C PRIVATE ${BN_CUDA_SOURCES})
+target_sources(_C PRIVATE ${BN_CUDA_SOURCES} sectors.cpp)
 simulate(_C ${BN_SANITIZER})
 
 foreach(sanitizer none address thread)

@@ -3,7 +3,6 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <map>
 #include <stdexcept>
 
 #include "cuda/driver.h"
@@ -11,16 +10,18 @@
 namespace simulator {
 namespace {
 
-// The tiny card lets a few hundred elements reach what takes millions on a real one.
-constexpr Card kCards[] = {{"tiny", 75, 3, 64, 128, 9 << 10, 10 << 10, 1 << 10},
-                           {"t4", 75, 40, 1024, 1024, 64 << 10, 64 << 10, 0},
-                           {"h100", 90, 132, 1024, 2048, 227 << 10, 228 << 10, 1 << 10}};
-constexpr int kDefaultSharedBytes = 48 << 10;
+// The tiny card lets a few hundred elements reach what takes millions on a real one. "many" has
+// enough of its multiprocessors for bundles, and few enough threads for ThreadSanitizer.
+constexpr Card kCards[] = {{"tiny", 75, 3, 64, 128, 10 << 10, 1 << 10, 128 << 10},
+                           {"many", 75, 20, 64, 128, 10 << 10, 1 << 10, 1 << 20},
+                           {"t4", 75, 40, 1024, 1024, 64 << 10, 0, 4 << 20},
+                           {"h100", 90, 132, 1024, 2048, 228 << 10, 1 << 10, 50 << 20}};
+// More would take an opt-in, which the backend does not make.
+constexpr size_t kBlockSharedBytes = 48 << 10;
 // The registers of a multiprocessor, at the 128 a thread that the kernels may use.
 constexpr int kRegisterThreads = 65536 / 128;
 
 Card card = kCards[0];
-std::map<const void*, int> opted_in;
 
 int resident_blocks(int threads, int shared_bytes) {
   const int by_threads = std::min(card.multiprocessor_threads, kRegisterThreads) / threads;
@@ -57,8 +58,7 @@ void pose_as(const std::string& name, Mishap mishap) {
                                    [&](const Card& each) { return name == each.name; });
   if (found == std::end(kCards)) throw std::invalid_argument("no card is called " + name);
   card = *found;
-  host = {mishap, 0, {0}, {}};
-  opted_in.clear();
+  host = {mishap, 0, {0}, {}, true};
 }
 
 cudaError_t load_kernel() {
@@ -67,13 +67,7 @@ cudaError_t load_kernel() {
   return host.mishap == Mishap::kNoImage ? cudaErrorNoKernelImageForDevice : cudaSuccess;
 }
 
-cudaError_t opt_in(const void* kernel, int shared_bytes) {
-  if (shared_bytes > card.block_shared_bytes) return cudaErrorInvalidValue;
-  opted_in[kernel] = shared_bytes;
-  return cudaSuccess;
-}
-
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* argument,
                    const std::function<void()>& body) {
   const Grid grid{config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes,
                   config.numAttrs > 0 && config.attrs[0].val.cooperative};
@@ -83,8 +77,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
       grid.threads > unsigned(card.block_threads)) {
     return cudaErrorInvalidConfiguration;
   }
-  const int allowed = opted_in.count(kernel) ? opted_in[kernel] : kDefaultSharedBytes;
-  if (grid.shared_bytes > size_t(std::min(allowed, card.block_shared_bytes))) {
+  if (grid.shared_bytes > kBlockSharedBytes || !resident_blocks(grid.threads, grid.shared_bytes)) {
     return cudaErrorInvalidValue;
   }
   if (grid.cooperative) {
@@ -95,8 +88,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
       fail("a cooperative grid does not fit the card");
     }
   }
-  if (launch_observer) launch_observer(argument);
-  run_grid(grid, body);
+  const int grid_barriers = host.runs_kernels ? run_grid(grid, body) : 0;
+  if (launch_observer) launch_observer(argument, grid.blocks, grid_barriers);
   return cudaSuccess;
 }
 
@@ -124,13 +117,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   using namespace simulator;
   host.calls.push_back("cudaDeviceGetAttribute");
   if (host.mishap == Mishap::kDriverTooOld) return cudaErrorInsufficientDriver;
-  const int values[] = {card.multiprocessors,
-                        card.block_threads,
-                        card.block_shared_bytes,
-                        card.multiprocessor_shared_bytes,
-                        host.mishap != Mishap::kCooperationUnsupported,
-                        card.architecture / 10,
-                        card.architecture % 10};
+  const int values[] = {card.multiprocessors,   card.block_threads,
+                        card.l2_bytes,          host.mishap != Mishap::kCooperationUnsupported,
+                        card.architecture / 10, card.architecture % 10};
   *value = values[which];
   return cudaSuccess;
 }

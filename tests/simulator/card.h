@@ -14,9 +14,9 @@ struct Card {
   int architecture;  // 90 for 9.0
   int multiprocessors;
   int block_threads, multiprocessor_threads;
-  int block_shared_bytes;  // with the opt-in
   int multiprocessor_shared_bytes;
   int reserved_shared_bytes;  // what the driver adds to each block
+  int l2_bytes;
 };
 
 enum class Mishap {
@@ -36,13 +36,14 @@ struct Host {
   std::optional<int> current_device;  // none until the thread has a context
   std::set<int> devices_with_context;
   std::vector<std::string> calls;  // of the runtime and the driver, besides launches
+  bool runs_kernels = true;        // false only checks and observes the launches
 };
 inline Host host;
 
-// "tiny", "t4" or "h100". It starts the host afresh, with device 0 current.
+// "tiny", "many", "t4" or "h100". It starts the host afresh, with device 0 current.
 void pose_as(const std::string& name, Mishap mishap = Mishap::kNone);
 
-// Sees the argument of each kernel that is launched.
-inline std::function<void(const void* argument)> launch_observer;
+// Sees each launch: the kernel's argument, its blocks, and the grid barriers that they passed.
+inline std::function<void(const void* argument, int blocks, int grid_barriers)> launch_observer;
 
 }  // namespace simulator

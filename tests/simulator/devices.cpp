@@ -12,11 +12,16 @@
 #include "cuda/device.h"
 #include "cuda/launch.h"
 #include "scheduler.h"
+#include "sectors.h"
 
 namespace bn::binding {
 namespace {
 
-std::vector<cuda::Launch> launches;
+struct Observed {
+  cuda::Launch launch;
+  int blocks, grid_barriers;
+};
+std::vector<Observed> launches;
 
 template <class Body>
 void on_simulator(DLDevice device, Body body) {
@@ -31,16 +36,19 @@ void on_simulator(DLDevice device, Body body) {
   body(context);
 }
 
-py::dict describe(const cuda::Launch& launch) {
+py::dict describe(const Observed& observed, bool with_sectors) {
   using namespace py::literals;
+  const auto& [launch, blocks, grid_barriers] = observed;
   const cuda::Plan& plan = launch.plan;
-  return py::dict("backward"_a = launch.problem.backward, "reduces"_a = launch.problem.reduces(),
-                  "applies"_a = launch.problem.applies(), "stage"_a = int(launch.stage),
-                  "planes"_a = plan.planes, "channel_columns"_a = plan.channel_columns,
-                  "fold"_a = plan.fold, "skewed"_a = plan.skewed, "slabs"_a = plan.slabs,
-                  "slab_steps"_a = plan.slab_steps, "cached_steps"_a = plan.cached_steps,
-                  "shared_bytes"_a = plan.shared_bytes, "tasks"_a = plan.tasks,
-                  "blocks"_a = plan.blocks, "cooperative"_a = plan.cooperative);
+  py::dict described(
+      "backward"_a = launch.problem.backward, "reduces"_a = launch.problem.reduces(),
+      "applies"_a = launch.problem.applies(), "stages"_a = launch.stages, "lean"_a = plan.lean,
+      "planes"_a = plan.planes, "channel_columns"_a = plan.channel_columns, "fold"_a = plan.fold,
+      "skewed"_a = plan.skewed, "strip_channels"_a = plan.strip_channels, "slabs"_a = plan.slabs,
+      "slab_steps"_a = plan.slab_steps, "bundles"_a = plan.bundles, "threads"_a = plan.threads,
+      "blocks"_a = blocks, "cooperative"_a = plan.cooperative, "grid_barriers"_a = grid_barriers);
+  if (with_sectors && launch.stages) described["sector_share"] = simulator::sector_share(launch);
+  return described;
 }
 
 }  // namespace
@@ -58,8 +66,8 @@ void run_epilogue(const Problem& problem, DLDevice device) {
 }
 
 void describe_backends(py::module_& module) {
-  simulator::launch_observer = [](const void* argument) {
-    launches.push_back(*static_cast<const cuda::Launch*>(argument));
+  simulator::launch_observer = [](const void* argument, int blocks, int grid_barriers) {
+    launches.push_back({*static_cast<const cuda::Launch*>(argument), blocks, grid_barriers});
   };
   using simulator::Mishap;
   py::enum_<Mishap>(module, "Mishap", py::module_local())
@@ -75,20 +83,27 @@ void describe_backends(py::module_& module) {
   module.def("pose_as", [](const std::string& card, Mishap mishap) {
     simulator::pose_as(card, mishap);
     cuda::forget_probes();
+    cuda::force_launch_mode({});
   });
+  module.def("force_launch_mode", cuda::force_launch_mode);
   using simulator::Host;
   py::class_<Host>(module, "Host", py::module_local())
       .def_readwrite("current_device", &Host::current_device)
       .def_readwrite("devices_with_context", &Host::devices_with_context)
-      .def_readwrite("calls", &Host::calls);
+      .def_readwrite("calls", &Host::calls)
+      .def_readwrite("runs_kernels", &Host::runs_kernels);
   module.attr("host") = py::cast(&simulator::host, py::return_value_policy::reference);
   module.def("seed_schedule", simulator::seed_schedule);
-  module.def("take_launches", [] {
-    py::list described;
-    for (const cuda::Launch& launch : std::exchange(launches, {}))
-      described.append(describe(launch));
-    return described;
-  });
+  module.def(
+      "take_launches",
+      [](bool with_sectors) {
+        py::list described;
+        for (const Observed& each : std::exchange(launches, {})) {
+          described.append(describe(each, with_sectors));
+        }
+        return described;
+      },
+      py::arg("with_sectors") = false);
 }
 
 }  // namespace bn::binding

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "card.h"
-#include "cuda/backend.h"
+#include "cuda/device.h"
 
 namespace {
 
@@ -65,12 +65,16 @@ bool train_one_step(Shape shape, bool extras) {
 }  // namespace
 
 int main() {
-  constexpr Shape kShapes[] = {{9, 40, 1, 1}, {900, 3, 1, 1}, {300, 72, 1, 1}, {60, 5, 3, 1},
-                               {3, 9, 67, 1}, {4, 1, 900, 1}, {90, 12, 1, 3},  {6, 2, 700, 2}};
+  constexpr Shape kShapes[] = {{9, 40, 1, 1},   {3000, 3, 1, 1}, {300, 72, 1, 1}, {61, 5, 3, 1},
+                               {3, 9, 67, 1},   {4, 1, 2000, 1}, {90, 12, 1, 3},  {6, 2, 701, 2},
+                               {9001, 3, 1, 1}, {5, 4, 37, 1}};
   for (const auto mishap : {simulator::Mishap::kNone, simulator::Mishap::kCooperationRefused}) {
-    simulator::pose_as("tiny", mishap);
-    for (const Shape shape : kShapes) {
-      if (!train_one_step(shape, false) || !train_one_step(shape, true)) return 1;
+    for (const char* card : {"tiny", "many"}) {
+      simulator::pose_as(card, mishap);
+      cuda::forget_probes();
+      for (const Shape shape : kShapes) {
+        if (!train_one_step(shape, false) || !train_one_step(shape, true)) return 1;
+      }
     }
   }
   puts("no races");

@@ -63,6 +63,7 @@ std::minstd_rand chance;
 std::deque<Thread> pool;
 Wave* wave;
 Thread* current;
+int grid_barriers;
 
 // The ready list is a stack, which is what lets a released warp or block run ahead.
 void make_ready(Thread* list) {
@@ -143,7 +144,8 @@ void run_wave(const Grid& grid, const unsigned* numbers, unsigned count,
 
 void seed_schedule(uint64_t seed) { chance.seed(seed); }
 
-void run_grid(const Grid& grid, const std::function<void()>& kernel) {
+int run_grid(const Grid& grid, const std::function<void()>& kernel) {
+  grid_barriers = 0;
   std::vector<unsigned> numbers(grid.blocks);
   std::iota(numbers.begin(), numbers.end(), 0);
   std::shuffle(numbers.begin(), numbers.end(), chance);
@@ -151,6 +153,7 @@ void run_grid(const Grid& grid, const std::function<void()>& kernel) {
   for (unsigned first = 0; first < grid.blocks; first += together) {
     run_wave(grid, &numbers[first], together, kernel);
   }
+  return grid_barriers;
 }
 
 void fail(const char* fault) {
@@ -163,7 +166,8 @@ Position position() { return current->position; }
 bool meet_block(int site, bool vote) { return meet(current->block->barrier, site, vote, true); }
 
 void meet_grid(int site) {
-  if (!wave->cooperative) fail("a grid barrier in a plain launch");
+  if (!wave->cooperative) fail("a grid barrier in a launch that is not cooperative");
+  grid_barriers += wave->grid.arrived == 0;
   meet(wave->grid, site, false, true);
 }
 

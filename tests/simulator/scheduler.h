@@ -17,7 +17,8 @@ struct Grid {
 };
 
 void seed_schedule(uint64_t seed);
-void run_grid(const Grid& grid, const std::function<void()>& kernel);
+// Returns the number of grid barriers that it passed.
+int run_grid(const Grid& grid, const std::function<void()>& kernel);
 [[noreturn]] void fail(const char* fault);
 
 // What a kernel sees. `site` tells apart the places in the source where threads may meet.

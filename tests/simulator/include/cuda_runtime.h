@@ -21,13 +21,11 @@ enum cudaError_t {
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxThreadsPerBlock,
-  cudaDevAttrMaxSharedMemoryPerBlockOptin,
-  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+  cudaDevAttrL2CacheSize,
   cudaDevAttrCooperativeLaunch,
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrComputeCapabilityMinor
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
 
 using cudaStream_t = void*;
@@ -51,8 +49,7 @@ struct cudaLaunchConfig_t {
 
 namespace simulator {
 cudaError_t load_kernel();
-cudaError_t opt_in(const void* kernel, int shared_bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* argument,
                    const std::function<void()>& body);
 }  // namespace simulator
 
@@ -67,13 +64,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)(Argument)) {
 }
 
 template <class Argument>
-cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute, int value) {
-  return simulator::opt_in(reinterpret_cast<const void*>(kernel), value);
-}
-
-template <class Argument>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
                                const Argument& argument) {
-  return simulator::launch(*config, reinterpret_cast<const void*>(kernel), &argument,
-                           [&] { kernel(argument); });
+  return simulator::launch(*config, &argument, [&] { kernel(argument); });
 }
