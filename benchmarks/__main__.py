@@ -6,13 +6,27 @@ from pathlib import Path
 
 import torch
 
-from . import accuracy, compiled, extras, interfaces, layer, models, report, sweep, sync
+from . import (
+    accuracy,
+    compiled,
+    extras,
+    interfaces,
+    layer,
+    models,
+    modes,
+    overlap,
+    report,
+    residual,
+    sweep,
+    sync,
+)
 from .networks import NETWORKS
 from .settings import WORKLOADS, Settings, Workload
 
+_GPU_SUITES = (modes, residual, overlap)
 _SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (layer, extras, interfaces, sweep, models, compiled, sync, accuracy)
+    for suite in (layer, extras, interfaces, sweep, models, compiled, sync, accuracy, *_GPU_SUITES)
 }
 
 

@@ -7,16 +7,22 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
-from .operations import OPERATIONS, check_layer, limit_of, stock_and_ours, work_of
+from .operations import (
+    OPERATIONS,
+    check_layer,
+    copies_of,
+    limit_of,
+    operands_of,
+    stock_and_ours,
+    work_of,
+)
 from .settings import Row, Settings, Workload
-from .timing import compete, replayed
+from .timing import compete, replayed, rotated
 
 
 def compare(workload: Workload, settings: Settings, gradient_layout: str | None = None) -> Row:
     stock, ours = stock_and_ours(workload.shape, settings)
-    input = settings.random(workload.shape, workload.layout).requires_grad_()
-    like_output = workload.layout if input.dim() > 3 else "contiguous"
-    gradient = settings.random(workload.shape, gradient_layout or like_output)
+    input, gradient = operands_of(workload, settings, gradient_layout)
     check_layer(ours, stock, input, gradient)
     layers: dict[str, object] = {"stock": stock, "ours": ours}
     if settings.compile:
@@ -24,17 +30,21 @@ def compare(workload: Workload, settings: Settings, gradient_layout: str | None 
         layers["compiled stock"] = torch.compile(copy.deepcopy(stock), dynamic=False)
         layers["compiled ours"] = torch.compile(copy.deepcopy(ours), dynamic=False)
 
+    copies = copies_of(input, gradient)
     row: Row = {"name": workload.name, "shape": str(workload), "details": {}}
     for operation in OPERATIONS:
         with torch.set_grad_enabled(operation != "evaluation"):
-            work = {
-                name: work_of(operation, each, input, gradient) for name, each in layers.items()
+            works = {
+                name: [work_of(operation, layer, *each) for each in copies]
+                for name, layer in layers.items()
             }
-            work["limit"] = limit_of(operation, input)
+            work = {name: rotated(*each) for name, each in works.items()}
             if input.is_cuda:
-                work |= {
-                    f"replayed {name}": replayed(work[name]) for name in ("stock", "ours", "limit")
-                }
+                works["limit"] = [limit_of(operation, input) for _ in copies]
+                for name in ("stock", "ours", "limit"):
+                    work[f"replayed {name}"] = replayed(*works[name])
+            else:
+                work["limit"] = limit_of(operation, input)
             timings = compete(work, settings.device, settings.seconds)
         row[f"{operation} µs"] = timings.microseconds("ours")
         row[f"{operation} x"] = timings.ratio("stock", "ours")

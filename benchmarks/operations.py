@@ -11,18 +11,43 @@ from torch import Tensor, nn
 
 import bn_ext
 
-from .settings import Settings
+from .settings import Settings, Workload
 from .timing import Work
 
 OPERATIONS = ("forward", "step", "evaluation")
 # The float64 check takes a large input a few channels at a time, or it would not fit in memory.
 _CHECKED_ELEMENTS = 50_000_000
+# An input so small that this many copies fit in L2 is bound by its launches anyway.
+_MOST_COPIES = 64
 
 
 def stock_and_ours(shape: Sequence[int], settings: Settings) -> tuple[nn.Module, nn.Module]:
     kind = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(shape), nn.BatchNorm1d)
     stock = kind(shape[1], **settings.parameter_options)
     return stock, bn_ext.convert(copy.deepcopy(stock))
+
+
+def operands_of(
+    workload: Workload, settings: Settings, gradient_layout: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """An input, and a gradient that by default is laid out like the output."""
+    input = settings.random(workload.shape, workload.layout).requires_grad_()
+    like_output = workload.layout if input.dim() > 3 else "contiguous"
+    return input, settings.random(workload.shape, gradient_layout or like_output)
+
+
+def copies_of(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """On a GPU, enough copies that the first has left L2 when its turn comes again."""
+    count = 1
+    if tensors[0].is_cuda:
+        l2_bytes = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
+        count = min(-(-2 * l2_bytes // tensors[0].nbytes), _MOST_COPIES)
+
+    def copied(tensor: Tensor) -> Tensor:
+        twin = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
+        return twin.requires_grad_(tensor.requires_grad)
+
+    return [tensors, *(tuple(map(copied, tensors)) for _ in range(count - 1))]
 
 
 def step(
@@ -40,7 +65,7 @@ def work_of(operation: str, layer: Any, input: Tensor, gradient: Tensor) -> Work
 def limit_of(operation: str, input: Tensor) -> Work:
     """Only moves the bytes, into memory that is already there."""
     first, second, result, other = torch.ones(4, -(-input.nbytes // 4), device=input.device)
-    # A GPU can keep the input on chip between the passes.
+    # A GPU is held to the bandwidth of a copy.
     reduces = input.is_cpu and operation != "evaluation"
 
     def work() -> None:

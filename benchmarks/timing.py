@@ -1,6 +1,8 @@
 """Times contenders in turns, so that a noisy machine treats them alike."""
 
+import collections
 import dataclasses
+import itertools
 import random
 import resource
 import statistics
@@ -14,6 +16,7 @@ Work = Callable[[], object]
 _TURN_SECONDS = 0.004
 # With fewer, one stall of a virtual machine can decide the median for a large input.
 _FEWEST_TURNS = 15
+_FEWEST_GPU_TURNS = 7
 
 
 @dataclasses.dataclass
@@ -29,6 +32,15 @@ class Timings:
     def ratio(self, name: str, other: str) -> float:
         pairs = zip(self.seconds[name], self.seconds[other], strict=True)
         return statistics.median(a / b for a, b in pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    graph: torch.cuda.CUDAGraph
+    works: tuple[Work, ...]  # they keep the graph's inputs alive
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 def _turn(work: Work, calls: int, device: str) -> tuple[float, float]:
@@ -55,22 +67,44 @@ def compete(contenders: Mapping[str, Work], device: str, seconds: float) -> Timi
     end, turns = time.perf_counter() + seconds * len(contenders), 0
     # In a fixed order, one contender would always find the caches colder than the others.
     chance = random.Random(0)
-    while turns < _FEWEST_TURNS or time.perf_counter() < end:
+    fewest = _FEWEST_TURNS if device == "cpu" else _FEWEST_GPU_TURNS
+    while turns < fewest or time.perf_counter() < end:
         turns += 1
         for name in chance.sample(list(contenders), len(contenders)):
-            elapsed, faults = _turn(contenders[name], calls[name], device)
-            timings.seconds[name].append(elapsed)
+            work = contenders[name]
+            elapsed, faults = _turn(work, calls[name], device)
+            # A replay holds several calls, and the time is that of one.
+            held_calls = len(work.works) if isinstance(work, _Replay) else 1
+            timings.seconds[name].append(elapsed / held_calls)
             timings.faults[name].append(faults)
     return timings
 
 
-def replayed(work: Work) -> Work:
-    """The same work as a CUDA graph, which leaves out the host's share."""
+def rotated(*works: Work) -> Work:
+    """Does the next of `works` on each call. Their results are kept, so outputs rotate as well."""
+    if len(works) == 1:
+        return works[0]
+    turns = itertools.cycle(works)
+    results: collections.deque[object] = collections.deque(maxlen=len(works) - 1)
+
+    def work() -> None:
+        results.append(next(turns)())
+
+    # The allocator grows to hold the results now, and not while it is timed.
+    for _ in works:
+        work()
+    return work
+
+
+def replayed(*works: Work) -> Work:
+    """All of `works` as one CUDA graph, which leaves out the host's share."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        work()
+        works[0]()
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph, stream=stream):
-        work()
-    return graph.replay
+        # Kept until the end, so that each call writes to memory of its own.
+        results = [work() for work in works]
+    del results
+    return _Replay(graph, works)

@@ -6,63 +6,150 @@ it needs no network.
 
 import argparse
 import contextlib
+import dataclasses
+import importlib.util
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
+from benchmarks.settings import WORKLOADS
+
 ROOT = Path(__file__).parent.parent
 WHEELS, WORK = ROOT / "wheelhouse", ROOT / "build/gpu-check"
+TOOLS = WORK / "tools"
 TOTAL_SECONDS = 470
-REQUIREMENTS = ROOT / "tests/requirements-gpu.txt"
 # These import packages that are not among the requirements, and have no test for a GPU.
 SKIPPED_FILES = ["examples", "package"]
+# Early, middle and late maps of a ResNet, as NCHW and as NHWC.
+IMAGE_SHAPES = [
+    shape + layout
+    for shape in ("64x64x56x56", "64x256x14x14", "64x2048x7x7")
+    for layout in ("", ":transposed")
+]
 
 
-class Report:
-    def __init__(self, folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.stages = folder, []
-        self.deadline = time.monotonic() + TOTAL_SECONDS
+@dataclasses.dataclass
+class Job:
+    title: str
+    command: list
+    package: str | None = None  # one that it needs, and that is not among the requirements
 
-    def run(self, title, seconds, *command):
-        """A stage gets at most `seconds`, so that one that hangs leaves time for the others."""
-        start = time.monotonic()
-        seconds = min(seconds, self.deadline - start)
-        log = WORK / "stage.log"
+
+class Stage:
+    """Jobs that run side by side. They may take `seconds`, and what earlier stages left over."""
+
+    def __init__(self, seconds, *jobs):
+        self.seconds, self.jobs = seconds, jobs
+
+
+def build_stages():
+    source = ["--no-index", "--find-links", WHEELS] if WHEELS.exists() else []
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", TOOLS, *source]
+    configure = [
+        *("cmake", "--fresh", "-G", "Ninja", "-S", "csrc", "-B", WORK / "native"),
+        "-DCMAKE_BUILD_TYPE=Release",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={ROOT / 'bn_ext'}",
+    ]
+    return [
+        Stage(30, Job("tools", [*install, "-r", ROOT / "tests/requirements-gpu.txt"])),
+        Stage(15, Job("configure", configure)),
+        Stage(95, Job("build", ["cmake", "--build", WORK / "native"])),
+    ]
+
+
+def correctness_jobs(on_gpu):
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
+    pytest += ["--backends", "cuda" if on_gpu else "portable"]
+    skipped = [f"--ignore=tests/test_{name}.py" for name in SKIPPED_FILES]
+    yield Job("self-check", [sys.executable, "-m", "bn_ext"])
+    yield Job("tests", [*pytest, "-n", min(os.cpu_count(), 8), *skipped])
+    for tool in ("memcheck", "racecheck", "synccheck") if on_gpu else ():
+        # Without the cache, each tensor is an allocation of its own, whose edges the tool can see.
+        sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer"]
+        sanitizer += ["--error-exitcode=1", "--tool", tool, "--kernel-name", "kns=2bn4cuda"]
+        yield Job(tool, [*sanitizer, *pytest, "tests/test_gpu.py", "-k", "sanitizer"])
+
+
+def timing_stages(on_gpu, folder):
+    def timing(seconds, title, suite, *options, package=None):
+        command = [sys.executable, "-m", "benchmarks", suite, *options, "--seconds", 0.02]
+        command += ["--device", "cuda" if on_gpu else "cpu"]
+        results = folder / f"{title.replace(',', '').replace(' ', '-')}.json"
+        return Stage(seconds, Job(title, [*command, "--json", results], package))
+
+    shapes = ["--shape", *(each.name for each in WORKLOADS), *IMAGE_SHAPES]
+    half = ["--dtype", "bfloat16"]
+    yield timing(35, "layer, float32", "layer", *shapes)
+    yield timing(35, "launch modes", "modes", *shapes)
+    yield timing(35, "layer, bfloat16", "layer", *shapes, *half)
+    yield timing(15, "ReLU with a residual", "residual", "--shape", *IMAGE_SHAPES, *half)
+    if on_gpu:
+        few = ["--shape", "recommender", "sparse-voxels", "full-graph"]
+        yield timing(15, "beside a long kernel", "overlap", *few)
+    yield timing(35, "resnet18", "models", "--model", "resnet18", package="torchvision")
+    yield timing(30, "beside torch.compile", "layer", "--compile", "--shape", "recommender")
+
+
+def run_job(job, deadline):
+    """Returns its verdict, its seconds and the end of its output."""
+    if job.package and not importlib.util.find_spec(job.package):
+        return "NOT INSTALLED", 0, f"This needs {job.package}, which {sys.executable} lacks."
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
-            with log.open("w") as file:
-                process = subprocess.Popen(
-                    list(map(str, command)),
-                    cwd=ROOT,
-                    stdout=file,
-                    stderr=file,
-                    start_new_session=True,
-                )
-            verdict = "passed" if process.wait(max(seconds, 0)) == 0 else "FAILED"
+            process = subprocess.Popen(
+                list(map(str, job.command)),
+                cwd=ROOT,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            verdict = "passed" if process.wait(max(deadline - start, 0)) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
             verdict = "OUT OF TIME"
-        except FileNotFoundError:
-            verdict = "NOT INSTALLED"
-        self.stages.append((title, verdict, time.monotonic() - start, log.read_text()[-20_000:]))
-        print(f"{title}: {verdict}", flush=True)
-        self.write()
+        except FileNotFoundError as error:
+            return "NOT INSTALLED", 0, str(error)
+        log.seek(0)
+        return verdict, time.monotonic() - start, log.read()[-20_000:]
 
-    def write(self):
-        lines = ["# GPU check", "", "| stage | result | seconds |", "| --- | --- | --- |"]
-        lines += [
-            f"| {title} | {verdict} | {took:.0f} |" for title, verdict, took, _ in self.stages
-        ]
-        for title, _, _, output in self.stages:
-            lines += ["", f"## {title}", "", "```", output.strip(), "```"]
-        (self.folder / "report.md").write_text("\n".join(lines) + "\n")
+
+def write_report(file, results):
+    lines = ["# GPU check", "", "| job | result | seconds |", "| --- | --- | --- |"]
+    lines += [f"| {title} | {verdict} | {took:.0f} |" for title, verdict, took, _ in results]
+    for title, _, _, output in results:
+        lines += ["", f"## {title}", "", "```", output.strip(), "```"]
+    file.write_text("\n".join(lines) + "\n")
+
+
+def run_stages(stages, file):
+    """Returns whether all passed. A job that hangs cannot take the time of the later ones."""
+    results, deadline = [], time.monotonic()
+    for stage in stages:
+        deadline += stage.seconds
+        with ThreadPoolExecutor(len(stage.jobs)) as pool:
+            outcomes = [pool.submit(run_job, job, deadline) for job in stage.jobs]
+        for job, outcome in zip(stage.jobs, outcomes, strict=True):
+            results.append((job.title, *outcome.result()))
+            print(f"{job.title}: {outcome.result()[0]}", flush=True)
+        write_report(file, results)
+    return all(verdict == "passed" for _, verdict, _, _ in results)
+
+
+def all_stages(on_gpu, folder):
+    correctness = Stage(130, *correctness_jobs(on_gpu))
+    return [*build_stages(), correctness, *timing_stages(on_gpu, folder)]
 
 
 def main():
@@ -70,128 +157,26 @@ def main():
     parser.add_argument("--report", type=Path, default=ROOT / "gpu-report", help="a folder")
     parser.add_argument("--rehearse", action="store_true", help="use the CPU in the GPU's place")
     options = parser.parse_args()
-    if not (options.rehearse or torch.cuda.is_available()):
+    on_gpu = not options.rehearse
+    if on_gpu and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --rehearse runs the stages without one")
-    device, backend = ("cpu", "portable") if options.rehearse else ("cuda", "cuda")
-    card = (9, 0) if options.rehearse else torch.cuda.get_device_capability()
+    card = torch.cuda.get_device_capability() if on_gpu else (9, 0)
 
-    tools = WORK / "tools"
-    shutil.rmtree(tools, ignore_errors=True)
-    tools.mkdir(parents=True)
+    shutil.rmtree(TOOLS, ignore_errors=True)
+    TOOLS.mkdir(parents=True)
+    path = TOOLS / "cmake/data/bin", TOOLS / "bin", os.environ["PATH"], "/usr/local/cuda/bin"
     os.environ.update(
-        PYTHONPATH=os.pathsep.join(map(str, (ROOT, tools))),
-        PATH=os.pathsep.join(
-            map(
-                str,
-                (
-                    tools / "cmake/data/bin",
-                    tools / "bin",
-                    os.environ["PATH"],
-                    "/usr/local/cuda/bin",
-                ),
-            )
-        ),
+        PYTHONPATH=os.pathsep.join(map(str, (ROOT, TOOLS))),
+        PATH=os.pathsep.join(map(str, path)),
         TORCH_CUDA_ARCH_LIST="{}.{}".format(*card),
         BN_EXT_CUDA="1",
         TQDM_DISABLE="1",
     )
-    report, python = Report(options.report.resolve()), sys.executable
-    source = ["--no-index", "--find-links", WHEELS] if WHEELS.exists() else []
-    report.run(
-        "tools",
-        60,
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--target",
-        tools,
-        *source,
-        "-r",
-        REQUIREMENTS,
-    )
-    settings = [
-        "-DCMAKE_BUILD_TYPE=Release",
-        f"-DPython_EXECUTABLE={python}",
-        f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={ROOT / 'bn_ext'}",
-    ]
-    report.run(
-        "configure",
-        40,
-        "cmake",
-        "--fresh",
-        "-G",
-        "Ninja",
-        "-S",
-        "csrc",
-        "-B",
-        WORK / "native",
-        *settings,
-    )
-    report.run("build", 150, "cmake", "--build", WORK / "native")
-    report.run("self-check", 30, python, "-m", "bn_ext")
-
-    pytest = [
-        python,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--show-capture=no",
-        "--backends",
-        backend,
-    ]
-    workers = [
-        "-n",
-        min(os.cpu_count(), 8),
-        *(f"--ignore=tests/test_{name}.py" for name in SKIPPED_FILES),
-    ]
-    report.run("tests", 170, *pytest, *workers)
-    benchmark = [python, "-m", "benchmarks", "--device", device, "--seconds", 0.02]
-    for dtype in ("float32", "bfloat16"):
-        report.run(
-            f"benchmark, {dtype}",
-            60,
-            *benchmark,
-            "--dtype",
-            dtype,
-            "--json",
-            report.folder / f"{dtype}.json",
-        )
-    # Without the cache, each tensor is an allocation of its own, whose edges the tool can see.
-    sanitizer = [
-        "env",
-        "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
-        "compute-sanitizer",
-        "--error-exitcode=1",
-    ]
-    for tool in () if options.rehearse else ("memcheck", "racecheck", "synccheck"):
-        only_ours = ["--kernel-name", "kns=2bn4cuda"]
-        report.run(
-            tool,
-            30,
-            *sanitizer,
-            "--tool",
-            tool,
-            *only_ours,
-            *pytest,
-            "tests/test_gpu.py",
-            "-k",
-            "sanitizer",
-        )
-    shapes = ["--shape", "small-mlp", "recommender", "conformer", "full-graph"]
-    report.run(
-        "benchmark beside torch.compile",
-        120,
-        *benchmark,
-        "--compile",
-        *shapes,
-        "--json",
-        report.folder / "compiled.json",
-    )
-    print(f"The report is {report.folder / 'report.md'}")
-    return any(verdict != "passed" for _, verdict, _, _ in report.stages)
+    folder = options.report.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    passed = run_stages(all_stages(on_gpu, folder), folder / "report.md")
+    print(f"The report is {folder / 'report.md'}")
+    return not passed
 
 
 if __name__ == "__main__":

@@ -7,17 +7,46 @@ import torch
 from torch import nn
 
 import bn_ext
+from bn_ext import native
 
 from . import oracle
 from .backends import on_kernels
 from .parity import assert_identical, check_step, randomized, step_bits
 
-# One block a strip, shared strips, folded rows, planes, and more than fits on chip.
+# One block a strip, shared strips, folded rows, planes, ragged runs, and more than fits in L2.
 SHAPES = [(32, 256), (4096, 400), (200_000, 3), (8, 1, 160_000), (16, 256, 418), (400_000, 64)]
 
 
 def job(gpu, shape, **options):
     return randomized(bn_ext.BatchNorm1d(shape[1], device="cuda", **options)), *gpu.randn(2, *shape)
+
+
+def test_the_probe_finds_no_obstacle(gpu):
+    assert native.module.cuda_obstacle(torch.cuda.current_device()) is None
+
+
+@pytest.mark.parametrize("dtypes", ["float32", "bfloat16-mixed"])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("shape", [(16, 64, 56, 56), (32, 256, 14, 14), (32, 512, 7, 7)])
+def test_images_with_relu_and_a_residual(gpu, shape, layout, dtypes):
+    check_step(gpu, shape, dtypes, layout=layout, activation="relu", residual=True)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_without_cooperation_a_step_passes_a_long_kernel(gpu, shape, monkeypatch):
+    arguments = job(gpu, shape)
+    expected = step_bits(*arguments)
+    monkeypatch.setenv("BN_EXT_COOPERATIVE", "0")
+    step_bits(*arguments)
+    other = torch.cuda.Stream()
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(1_000_000_000)
+    with on_kernels(2):
+        found = step_bits(*arguments)
+    torch.cuda.current_stream().synchronize()
+    assert not other.query()
+    assert_identical(found, expected)
+    other.synchronize()
 
 
 @pytest.mark.parametrize("dtypes", ["float32", "bfloat16-mixed"])
@@ -131,6 +160,9 @@ def test_one_rank_of_nccl(gpu, tmp_path):
 
 @pytest.mark.parametrize("dtypes", ["float32", "float16-mixed"])
 def test_small_cases_for_compute_sanitizer(gpu, dtypes):
+    # Lean columns in bundles, lean ragged runs, and lean planes.
+    for shape in [(140_000, 8), (9, 16, 49), (13, 3, 72)]:
+        check_step(gpu, shape, dtypes, activation="relu", residual=True)
     for shape in [(20, 5), (3000, 33), (40, 6, 3), (3, 5, 1031)]:
         check_step(gpu, shape, dtypes, momentum=None)
         lengths = torch.randint(1, (*shape, 1)[2] + 1, shape[:1])

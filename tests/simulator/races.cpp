@@ -51,7 +51,8 @@ bool train_one_step(Shape shape, bool extras) {
 
   int64_t counter = 0;
   problem.operands[kOutput] = view(output);
-  problem.running = {{bytes(mean), 1}, {bytes(variance), 1}, &counter, 0.1, extras, true, false};
+  problem.running = {
+      {bytes(mean), 1}, {bytes(variance), 1}, Dtype::kFloat32, &counter, 0.1, extras, true, false};
   cuda::run(problem, context);
 
   backward.backward = true;
