@@ -1,5 +1,5 @@
 // The lean walk: the same packs as walk.cuh, for input on which all of them are whole and aligned,
-// and lie at the same offset in every operand. From one step to the next it only adds.
+// and lie at the same offset in every operand. It steps without dividing.
 #pragma once
 
 #include "cuda/walk.cuh"
