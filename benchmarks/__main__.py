@@ -15,7 +15,10 @@ from . import (
     layer,
     memory,
     models,
+    modes,
+    overlap,
     report,
+    residual,
     sweep,
     sync,
 )
@@ -23,9 +26,22 @@ from .networks import NETWORKS
 from .public_models import PUBLIC_MODELS
 from .settings import WORKLOADS, Settings, Workload
 
+_GPU_SUITES = (modes, residual, overlap)
 _SUITES = {
     suite.__name__.rpartition(".")[2]: suite
-    for suite in (layer, chain, extras, interfaces, sweep, models, memory, compiled, sync, accuracy)
+    for suite in (
+        layer,
+        chain,
+        extras,
+        interfaces,
+        sweep,
+        models,
+        memory,
+        compiled,
+        sync,
+        accuracy,
+        *_GPU_SUITES,
+    )
 }
 
 

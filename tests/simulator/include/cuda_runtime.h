@@ -3,25 +3,34 @@
 
 #include "device_functions.h"
 
+#define CUDART_VERSION 13000
+
 enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorInvalidConfiguration,
   cudaErrorLaunchFailure,
   cudaErrorCooperativeLaunchTooLarge,
-  cudaErrorNotSupported
+  cudaErrorNotSupported,
+  cudaErrorInsufficientDriver,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorDevicesUnavailable
 };
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxThreadsPerBlock,
-  cudaDevAttrMaxSharedMemoryPerBlockOptin,
-  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
-  cudaDevAttrCooperativeLaunch
+  cudaDevAttrL2CacheSize,
+  cudaDevAttrCooperativeLaunch,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
 
 using cudaStream_t = void*;
+
+struct cudaFuncAttributes {};
 
 struct cudaLaunchAttribute {
   cudaLaunchAttributeID id;
@@ -39,28 +48,23 @@ struct cudaLaunchConfig_t {
 };
 
 namespace simulator {
-cudaError_t opt_in(const void* kernel, int shared_bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* argument,
+cudaError_t load_kernel();
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* argument,
                    const std::function<void()>& body);
 }  // namespace simulator
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 const char* cudaGetErrorString(cudaError_t error);
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return cudaSuccess;
-}
+cudaError_t cudaGetLastError();
+cudaError_t cudaSetDevice(int device);
 
 template <class Argument>
-cudaError_t cudaFuncSetAttribute(void (*kernel)(Argument), cudaFuncAttribute, int value) {
-  return simulator::opt_in(reinterpret_cast<const void*>(kernel), value);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)(Argument)) {
+  return simulator::load_kernel();
 }
 
 template <class Argument>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
                                const Argument& argument) {
-  return simulator::launch(*config, reinterpret_cast<const void*>(kernel), &argument,
-                           [&] { kernel(argument); });
+  return simulator::launch(*config, &argument, [&] { kernel(argument); });
 }
