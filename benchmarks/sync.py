@@ -80,7 +80,7 @@ def _compare(shape: tuple[int, ...], settings: Settings) -> Row:
     def communicate() -> None:
         if group is not None:
             collectives.gather(moments, group)
-            collectives.add_in_place(sums, group)
+            collectives.total(sums, group)
 
     timings = _in_step(work | {"collectives": communicate}, settings.device)
     return {

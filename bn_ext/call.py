@@ -9,6 +9,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from .activations import ACTIVATIONS
@@ -24,6 +25,8 @@ class Call(NamedTuple):
     ghost_batch_size: int | None = None
     allow_single_element: bool = False
     frozen: bool = False
+    # (r_max, d_max), as a float64 tensor on the CPU, so that new limits need no new compiled graph.
+    renorm: Tensor | None = None
 
     # The rest of the layer's state, and the padding.
     running_mean: Tensor | None = None
@@ -55,6 +58,32 @@ def check_options(options: dict[str, Any]) -> None:
         is_size = name == "ghost_batch_size" and value is not None
         if is_size and (not isinstance(value, numbers.Integral) or value < 2):
             raise ValueError(f"ghost_batch_size must be an integer from 2, not {value!r}")
+        if name == "renorm" and value is not None and not _are_limits(value):
+            raise ValueError(f"renorm must be (r_max from 1, d_max from 0), not {value!r}")
+
+
+def _are_limits(value: Any) -> bool:
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    return (
+        is_pair
+        and all(isinstance(each, int | float) for each in value)
+        and value[0] >= 1
+        and value[1] >= 0
+    )
+
+
+def as_field(name: str, value: Any) -> Any:
+    """An option as `Call` holds it. The operators' schemas and TorchScript want exact types."""
+    if name != "renorm" or value is None:
+        return value if OPTIONS[name] is None else type(OPTIONS[name])(value)
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    # Dynamo keeps a float variable through a product, but not through torch.tensor.
+    return torch.stack([torch.ones((), dtype=torch.float64, device="cpu") * each for each in value])
+
+
+def as_option(field: Any) -> Any:
+    return tuple(field.tolist()) if isinstance(field, Tensor) else field
 
 
 def takes_options(function: Function) -> Function:
@@ -66,7 +95,9 @@ def takes_options(function: Function) -> Function:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=default,
-            annotation=Call.__annotations__[name],
+            annotation=tuple[float, float] | None
+            if name == "renorm"
+            else Call.__annotations__[name],
         )
         for name, default in OPTIONS.items()
     ]
@@ -81,6 +112,10 @@ def ghost_batch_count(samples: int, call: Call) -> int:
         return 1
     # No branch on `samples`, which would tie a compiled graph to one batch size.
     return max((samples + size - 1) // size, 1)
+
+
+def without_buffers(call: Call) -> Call:
+    return call._replace(running_mean=None, running_var=None, num_batches_tracked=None)
 
 
 def has_buffers_to_update(call: Call) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .call import Call, check_options, takes_options
+from .call import Call, as_field, check_options, takes_options
 from .routing.router import run
 
 
@@ -55,6 +55,8 @@ def batch_norm(
     if options:
         check_options(options)
         training = training and not options.get("frozen")
+        if "renorm" in options:
+            options["renorm"] = as_field("renorm", options["renorm"])
     if is_grad_enabled() and (
         getattr(running_mean, "requires_grad", False)
         or getattr(running_var, "requires_grad", False)

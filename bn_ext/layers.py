@@ -18,6 +18,7 @@ from .call import Call, check_options, takes_options
 from .plain import formula, stock
 from .private.modules import StockBatchNorm, buffers_of
 from .routing import checks
+from .routing.arguments import as_mask
 from .routing.router import run
 from .sync import collectives
 
@@ -27,7 +28,7 @@ _STATISTICS = ("running_mean", "running_var")
 class FusedBatchNorm(WithOptions, StockBatchNorm):
     """What all the layers share. Each also derives from the stock class that it replaces."""
 
-    __constants__ = [*StockBatchNorm.__constants__, "_option_values", "_is_like_stock"]  # noqa: RUF012
+    __constants__ = [*StockBatchNorm.__constants__, "_is_like_stock"]  # noqa: RUF012
     __jit_unused_properties__ = ["num_features", "eps", "_is_like_stock"]  # noqa: RUF012
     _traced_method = "_normalize"
 
@@ -73,8 +74,9 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
         """Returns `activation(batch_norm(input) + residual)`, with 0 wherever there is padding.
 
         Args:
-            input: of shape (N, C, *), or (N, *, C) with `channel_dim=-1`.
-            mask: bool, of shape (N, *), and True where the input is valid.
+            input: of shape (N, C, *), or (N, *, C) with `channel_dim=-1`. It may be jagged.
+            mask: bool or integer, and nonzero where the input is valid. Its shape is (N, *), or
+                one that broadcasts to the input with a single channel.
             lengths: in place of a mask, the valid prefix of each sequence, as N integers.
             residual: like the input.
         """
@@ -123,6 +125,8 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
         if self._is_like_stock and mask is None and lengths is None and residual is None:
             return self._stock_forward(input)
         self._check_input_dim(input)
+        if mask is not None:
+            mask = as_mask(mask, input, Call(*self._option_values).channel_dim)
         call = self._call(mask, lengths)
         checks.check_length_range(input, call)
         as_stock = stock.can_express(call)
@@ -149,8 +153,9 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
 
     def _check_options(self, options: dict[str, Any]) -> None:
         check_options(options)
-        if options.get("frozen") and self.running_mean is None:
-            raise ValueError("frozen=True needs track_running_stats=True")
+        for name in ("frozen", "renorm"):
+            if options.get(name) and self.running_mean is None:
+                raise ValueError(f"{name} needs track_running_stats=True")
 
     def reset_running_stats(self) -> None:
         # swa_utils.update_bn resets and then relies on updates, which a frozen layer never makes.
@@ -253,6 +258,8 @@ class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
         channel_dim: -1 for (N, L, C) input and output.
         ghost_batch_size: in training, normalize pieces of at most this many samples in turn.
         allow_single_element: normalize a training batch of one value with the running statistics.
+        renorm: (r_max, d_max) for batch renormalization. Training moves the batch's statistics
+            towards the running ones, by at most these limits. Set the attribute to change them.
         frozen: always use the running statistics, and never update them.
 
     Example:

@@ -15,9 +15,10 @@ from sklearn.datasets import load_digits
 import bn_ext
 
 torch.manual_seed(0)
+# In float32, rounding alone parts two runs within a few steps, even two runs of stock.
 digits = load_digits()
-images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 8 - 1
-images = F.interpolate(images, size=64, mode="bilinear").expand(-1, 3, -1, -1)
+images = torch.tensor(digits.images, dtype=torch.float64)[:, None] / 8 - 1
+images = F.interpolate(images, size=48, mode="bilinear").expand(-1, 3, -1, -1)
 labels = torch.tensor(digits.target)
 batches = torch.randperm(len(labels))[: 30 * 32].view(30, 32)
 
@@ -34,7 +35,7 @@ def fine_tune(model: Any) -> list[float]:
     return losses
 
 
-pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).double()
 stock = fine_tune(copy.deepcopy(pretrained))
 ours = fine_tune(bn_ext.convert(pretrained, fuse_activation=True))
 

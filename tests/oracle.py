@@ -48,6 +48,13 @@ class Oracle:
             layer.num_batches_tracked += 1
             if layer.momentum is None:
                 factor = 1 / layer.num_batches_tracked.item()
+        if layer.renorm is not None and len(rows):
+            (r_max, d_max), running_std = layer.renorm, (var + layer.eps).sqrt()
+            std = (rows.detach().var(0, correction=0) + layer.eps).sqrt()
+            r = (std / running_std).clamp(1 / r_max, r_max)
+            d = ((rows.detach().mean(0) - mean) / running_std).clamp(-d_max, d_max)
+            weight = 1 if weight is None else weight
+            weight, bias = weight * r, weight * d + (0 if bias is None else bias)
         if len(rows) < 2:
             return rows * 0 * (1 if weight is None else weight) + (0 if bias is None else bias)
         return F.batch_norm(rows, mean, var, weight, bias, True, factor, layer.eps)

@@ -199,7 +199,7 @@ def test_opcheck(path, training, extras):
         call = call._replace(mask=path.randn(6, 9) > -1, activation="gelu", ghost_batch_size=3)
     operands = (input, weight, bias, residual if extras else None)
     name = "train" if training else "evaluate"
-    torch.library.opcheck(getattr(operators, name), (*operands, *call))
+    torch.library.opcheck(getattr(operators, name), (*operands, *call, *operators.ALONE))
 
     operands = tuple(None if each is None else each.detach() for each in operands)
     forward = getattr(kernel_operators, f"{name}_forward")
@@ -207,5 +207,5 @@ def test_opcheck(path, training, extras):
     output, statistics = forward(*operands, *call)
     needed = [True, True, True, extras]
     call = call._replace(**dict.fromkeys(BUFFERS))
-    arguments = (output, statistics, needed, torch.float32, *operands, *call)
+    arguments = (output, statistics, needed, torch.float32, None, *operands, *call)
     torch.library.opcheck(kernel_operators.gradients, arguments)

@@ -115,6 +115,7 @@ def on_rank_joined(rank, backend, rows, tail, dtypes, options, members=None, div
         ((3, 150), "float32", {"offset": 1e4, "momentum": 1.0}),
         ((4, 3, 5), "bfloat16-mixed", {"momentum": None}),
         ((2, 2, 2, 2, 3), "float32", {"affine": False, "track_running_stats": False}),
+        ((5, 9), "float32", {"renorm": (1.5, 0.5), "activation": "elu"}),
         ((5, 30), "float32", {"masked": True, "activation": "silu"}),
         ((30, 5), "float16-mixed", {"masked": True, "activation": "gelu", "channel_dim": -1}),
     ],
@@ -336,3 +337,66 @@ def on_rank_saves_memory(rank, backend, wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1", "fsdp by layer"])
 def test_save_memory(ranks, cpu, wrapper):
     ranks[2].run(on_rank_saves_memory, cpu, wrapper)
+
+
+def on_rank_compiles(rank, backend, compiler, compiling_ranks, options):
+    torch.compiler.reset()
+    layers = nn.Linear(4, 6, bias=False), bn_ext.SyncBatchNorm(6, **options), nn.ReLU()
+    eager = randomized(nn.Sequential(*layers, bn_ext.SyncBatchNorm(6), nn.Tanh())).to(
+        backend.device
+    )
+    model = copy.deepcopy(eager)
+    head, tail = model[:3], model[3:]
+
+    def run(x):
+        return tail(checkpoint(head, x, use_reentrant=False) if options else head(x))
+
+    if rank in compiling_ranks:
+        run = torch.compile(run, backend=compiler, fullgraph=True, dynamic=True)
+    for rows in (9, 12):
+        input = backend.randn(2, 20, 4)[rank, : rows + rank].clone()
+        with on_kernels():
+            output = run(input)
+            output.square().sum().backward()
+        expected = eager(input)
+        expected.square().sum().backward()
+        torch.testing.assert_close(output, expected)
+        assert_same_gradients(model, eager)
+        assert_same_state(model, eager)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "compiling_ranks", "options"),
+    [
+        ("aot_eager", [0, 1], {}),
+        ("aot_eager", [1], {}),
+        ("aot_eager", [0, 1], {"renorm": (2, 1)}),
+        ("inductor", [0, 1], {}),
+        ("bn_ext", [0, 1], {}),
+    ],
+    ids=str,
+)
+def test_it_stays_inside_a_compiled_graph(ranks, path, compiler, compiling_ranks, options):
+    ranks[2].run(on_rank_compiles, path, compiler, compiling_ranks, options)
+
+
+def on_rank_joins(rank, backend, compiled):
+    torch.compiler.reset()
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), bn_ext.SyncBatchNorm(4)))
+    run = torch.compile(model, backend="aot_eager") if compiled else model
+
+    def train(**options):
+        with model.join(**options):
+            for _ in range(2 + rank):
+                run(torch.randn(9, 4)).sum().backward()
+
+    with pytest.raises(RuntimeError, match="exhausted"):
+        train(throw_on_early_termination=True)
+    assert model.module[1].num_batches_tracked == 2
+    with pytest.raises(RuntimeError, match=r"join\(throw_on_early_termination=True\)"):
+        train()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_join_raises_at_once_with_a_remedy_that_works(ranks, cpu, compiled):
+    ranks[2].run(on_rank_joins, cpu, compiled)

@@ -88,7 +88,8 @@ def test_odd_arguments_end_as_in_stock(path, change):
     [
         (lambda x: {"mask": x[:, 0, :4] > 0}, r"mask must have shape \(2, 5\)"),
         (lambda x: {"mask": x > 0}, r"mask must have shape \(2, 5\)"),
-        (lambda x: {"mask": x[:, 0]}, "mask must have dtype torch.bool"),
+        (lambda x: {"mask": x[:, 0]}, "mask must have dtype torch.bool.*additive"),
+        (lambda x: {"mask": x[0, 0] > 0}, r"mask must have shape \(2, 5\)"),
         (lambda x: {"mask": (x[:, 0] > 0).to("meta")}, "mask must be on device"),
         (lambda x: {"mask": [[True] * 5] * 2}, "mask must be a tensor"),
         (lambda x: {"mask": x[:, 0] > 0, "lengths": [1, 2]}, "either a mask or lengths"),
@@ -116,6 +117,9 @@ def test_bad_extras_are_named(path, extras, message, training):
         {"ghost_batch_size": 1},
         {"ghost_batch_size": 2.5},
         {"channel_dim": 0},
+        {"renorm": (0.5, 1)},
+        {"renorm": (2, -1)},
+        {"renorm": 3},
     ],
     ids=str,
 )

@@ -12,7 +12,15 @@ from bn_ext.activations import ACTIVATIONS
 
 from .backends import on_kernels
 from .layouts import LAYOUTS
-from .parity import DTYPES, assert_identical, assert_same_state, check_step, randomized, twins
+from .parity import (
+    DTYPES,
+    assert_identical,
+    assert_same_state,
+    check_step,
+    randomized,
+    step_bits,
+    twins,
+)
 
 SHAPES = [(70, 37), (400, 3), (30, 5, 3), (4, 6, 150)]
 FOLLOWING = [name for name, each in ACTIVATIONS.items() if each.module]
@@ -195,3 +203,44 @@ def test_changing_the_mask_before_backward_raises(path):
     mask[0] = False
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
+
+
+MASK_FORMS = {
+    "int64": lambda mask, dim: (mask.long(), mask),
+    "uint8": lambda mask, dim: (mask.to(torch.uint8), mask),
+    "segment numbers": lambda mask, dim: (mask * mask.cumsum(1), mask),
+    "one channel": lambda mask, dim: (mask.unsqueeze(dim).int(), mask),
+    "one sample": lambda mask, dim: (mask[:1], mask[:1].expand_as(mask).contiguous()),
+    "one position": lambda mask, dim: (
+        mask[:, :1].unsqueeze(dim),
+        mask[:, :1].expand_as(mask).contiguous(),
+    ),
+}
+
+
+@pytest.mark.parametrize("channel_dim", [1, -1])
+@pytest.mark.parametrize("form", MASK_FORMS)
+def test_masks_as_users_have_them(backend, form, channel_dim):
+    layer = randomized(bn_ext.BatchNorm1d(40, channel_dim=channel_dim, device=backend.device))
+    job = backend.randn(2, 9, 40, 40)
+    given, meant = MASK_FORMS[form](backend.randn(9, 40) > -0.5, channel_dim)
+    with on_kernels(4):
+        torch.testing.assert_close(
+            step_bits(layer, *job, mask=given), step_bits(layer, *job, mask=meant)
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "tool",
+    [torch.jit.script, lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True)],
+)
+def test_such_masks_in_a_graph(fresh_compiler, tool):
+    layer, input, mask = bn_ext.BatchNorm1d(4), torch.randn(3, 4, 9), torch.randn(1, 1, 9) > -0.5
+    expected = layer(input, mask=mask[0].repeat(3, 1))
+    torch.testing.assert_close(tool(layer)(input, mask=mask.long()), expected)
+
+
+def test_an_additive_mask_of_integers_is_named():
+    with pytest.raises(ValueError, match="additive"):
+        bn_ext.BatchNorm1d(4)(torch.randn(3, 4), mask=torch.tensor([0, 0, -10000]))

@@ -7,7 +7,7 @@ import torch
 
 from bn_ext import native
 from bn_ext.activations import ACTIVATIONS
-from bn_ext.call import Call
+from bn_ext.call import Call, as_field
 from bn_ext.native import results
 
 from .layouts import LAYOUTS
@@ -43,6 +43,8 @@ def random_extras(chance, shape):
         "allow_single_element": chance.random() < 0.2,
         "frozen": chance.random() < 0.1,
     }
+    if chance.random() < 0.25:
+        extras["renorm"] = chance.choice([(3, 5), (1.5, 0.5)])
     padding = chance.choice([None, "mask", "lengths"])
     if padding == "mask":
         extras["mask"] = torch.rand(shape[:1] + shape[2:]) < chance.choice([0.6, 0.95])
@@ -82,6 +84,7 @@ def test_the_input_gradient_may_overwrite_the_output_gradient(cpu, set_threads, 
     for shape, options in random_calls(seed, 25, 300_000, with_extras=True):
         dtype, parameter_dtype = DTYPES[options["dtypes"]]
         fields = {name: options[name] for name in options.keys() & Call._fields}
+        fields["renorm"] = as_field("renorm", fields.get("renorm"))
         weight, bias, mean, var = torch.rand(4, shape[options["channel_dim"]]).to(parameter_dtype)
         call = Call(running_mean=mean, running_var=var, **fields)._replace(
             allow_single_element=True

@@ -8,6 +8,7 @@ import torch
 
 import bn_ext
 from bn_ext import native
+from bn_ext.activations import ACTIVATIONS
 
 from .backends import on_kernels
 from .parity import LAYERS, assert_identical, check_step, randomized, step_bits
@@ -74,9 +75,7 @@ def test_every_mode_is_reached_and_right(card):
 
 
 @pytest.mark.parametrize("dtypes", ["float32", "float16-mixed", "bfloat16-mixed"])
-@pytest.mark.parametrize(
-    "activation", [None, "relu", "relu6", "leaky_relu", "silu", "gelu", "relu_first"]
-)
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_aligned_unbroken_input_takes_the_lean_loops(path, activation, dtypes):
     shapes = [(700, 24), (808, 3), (11, 16, 49), (13, 3, 72), (2, 2, 5000)]
     for shape, residual, training in itertools.product(shapes, (False, True), (True, False)):

@@ -66,7 +66,6 @@ class NormThenActivation(nn.Module):
 class FrozenNorm(WithOptions):
     """For FrozenBatchNorm2d, which keeps its weight, bias and statistics in buffers."""
 
-    __constants__ = ["_option_values"]  # noqa: RUF012
     __jit_unused_properties__ = ["eps"]  # noqa: RUF012
     _traced_method = "_normalize"
 

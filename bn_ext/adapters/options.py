@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..call import OPTIONS, Call, check_options
+from ..call import OPTIONS, Call, as_field, as_option, check_options
 from ..private.modules import registries
 from . import tools
 
@@ -28,7 +28,7 @@ class _Option:
         for registry in registries(layer):
             if self.name in registry:
                 return registry[self.name]
-        return getattr(Call(*layer._option_values), self.name)
+        return as_option(getattr(Call(*layer._option_values), self.name))
 
     def __set__(self, layer: Any, value: Any) -> None:
         if self.name in vars(layer):
@@ -69,7 +69,7 @@ class WithOptions(nn.Module):
         return self._option_values[_ACTIVATION] is not None
 
     def _changed_options(self) -> dict[str, Any]:
-        values = zip(OPTIONS, self._option_values, strict=True)
+        values = zip(OPTIONS, map(as_option, self._option_values), strict=True)
         return {name: value for name, value in values if value != OPTIONS[name]}
 
     def _check_options(self, options: dict[str, Any]) -> None:
@@ -77,11 +77,9 @@ class WithOptions(nn.Module):
 
     def _set_options(self, options: dict[str, Any]) -> None:
         self._check_options(options)
-        merged = OPTIONS | self._changed_options() | options
-        # The operators' schemas and TorchScript want the declared types.
         vars(self)["_option_values"] = tuple(
-            value if OPTIONS[name] is None else type(OPTIONS[name])(value)
-            for name, value in merged.items()
+            as_field(name, options[name]) if name in options else field
+            for name, field in zip(OPTIONS, self._option_values, strict=True)
         )
 
     def options_beyond_stock(self) -> dict[str, Any]:
@@ -100,12 +98,14 @@ class WithOptions(nn.Module):
         options = state.pop(_PICKLED, None)
         # A subclass may pickle its dictionary as it is.
         if "_option_values" in state:
-            options = dict(zip(OPTIONS, state["_option_values"], strict=False))
+            options = dict(zip(OPTIONS, map(as_option, state["_option_values"]), strict=False))
         # Release 0.1.0 stored each option as an attribute.
         elif options is None:
             options = {name: state.pop(name) for name in OPTIONS if name in state}
         super().__setstate__(state)
-        vars(self)["_option_values"] = tuple((OPTIONS | options).values())
+        vars(self)["_option_values"] = tuple(
+            as_field(*each) for each in (OPTIONS | options).items()
+        )
 
 
 for _name in OPTIONS:

@@ -64,10 +64,10 @@ def check_reader(layer: Any, frame: FrameType) -> None:
     if lost := {option: options[option] for option in loses if option in options}:
         remedy = "Reset that option first, and apply it yourself"
         if name == "convert_sync_batchnorm":
-            remedy = (
-                "Use bn_ext.convert(model, sync=True) in its place, and turn off the trainer's own "
-                "conversion, such as Lightning's sync_batchnorm=True"
-            )
+            first = "Use bn_ext.convert(model, sync=True) in its place, and"
+            if isinstance(layer, nn.SyncBatchNorm):
+                first = "This layer is synchronized already, so"
+            remedy = f"{first} have no trainer convert it: give Lightning sync_batchnorm=False"
         raise ValueError(f"{name} would drop {lost}. {remedy}.")
     if name == "freeze_batch_norm_2d" and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm3d):
         raise ValueError(f"{name} takes every synchronized norm for a 2d one, and this is not")

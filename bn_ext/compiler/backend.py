@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from ..call import Call
+from ..private import state
 from ..routing.router import run
 from . import folding, nodes, operators
 
@@ -56,7 +57,9 @@ def _rewrite(module: GraphModule) -> None:
 def _adopt(node: Node) -> None:
     """Turns stock's function into our operator."""
     names = (*_STOCK_NORMS[node.target], "training", "momentum", "eps")
-    given: dict[str, Any] = _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    given: dict[str, Any] = (
+        _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    )
     given.pop("cudnn_enabled", None)
     operands = given.pop("input"), given.pop("weight"), given.pop("bias"), None
     buffers = [nodes.value_of(given[name]) for name in ("running_mean", "running_var")]
@@ -69,7 +72,7 @@ def _adopt(node: Node) -> None:
     if call.training is True and _counts_a_batch(count := node.prev):
         call = call._replace(num_batches_tracked=count.args[0])  # type: ignore[arg-type]
         node.graph.erase_node(count)
-    node.target, node.args, node.kwargs = operators.train, (*operands, *call), {}
+    node.target, node.args, node.kwargs = operators.train, (*operands, *call, *operators.ALONE), {}
 
 
 def _counts_a_batch(node: Node) -> bool:
@@ -81,8 +84,9 @@ def _counts_a_batch(node: Node) -> bool:
     return "num_batches_tracked" in counter.name and value.dtype == torch.int64 and not value.dim()
 
 
-def _run_norm(input: Tensor, weight: Any, bias: Any, residual: Any, *fields: Any) -> Tensor:
-    return run(input, weight, bias, residual, Call._make(fields))
+def _run_norm(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
+    *fields, group_name, _ = rest
+    return run(input, weight, bias, residual, Call._make(fields), state.group_named(group_name))
 
 
 def _run_checkpointed(module: GraphModule, *arguments: Any, **options: Any) -> Any:

@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from . import nodes, operators
 from .nodes import Changes
-from .registration import ARGUMENTS
 
 NORMS = (operators.train, operators.evaluate)
 _SUMS = (operator.add, torch.add, "add")
@@ -26,7 +25,7 @@ def fold(norm: Node) -> None:
 
 
 def _arguments(norm: Node) -> dict[str, Any]:
-    return dict(zip(ARGUMENTS, norm.args, strict=True))
+    return dict(zip(operators.ARGUMENTS, norm.args, strict=True))
 
 
 def _fold_follower(norm: Node, follower: Node) -> bool:

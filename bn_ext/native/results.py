@@ -19,8 +19,14 @@ def new_output(input: Tensor, call: Call) -> Tensor:
 
 
 def new_statistics(input: Tensor, call: Call) -> Tensor:
+    """With batch renormalization, as many groups again hold its r and d."""
     groups = ghost_batch_count(input.shape[0], call)
+    groups *= 2 if call.training and call.renorm is not None else 1
     return input.new_empty(groups, 3, input.shape[call.channel_dim], dtype=torch.float64)
+
+
+def new_gradient_sums(statistics: Tensor) -> Tensor:
+    return statistics.new_empty(1, 2, statistics.shape[2])
 
 
 def new_gradients(

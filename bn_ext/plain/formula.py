@@ -20,7 +20,7 @@ class _Batch(NamedTuple):
     center: Tensor
     remainder: Tensor
     variance: Tensor
-    indirect: Tensor | None  # to add to the output, if the statistics carry no gradient
+    joined: Tensor | None  # the statistics of all ranks, which carry no gradient
 
 
 def batch_norm(
@@ -111,15 +111,31 @@ def _normalize_ghost_batches(
         batch = _measure(piece, own_valid)
         if not torch.jit.is_scripting():  # noqa: SIM102
             if group is not None:
-                batch = _join_ranks(batch, piece, own_valid, weight, call, recorded, group)
+                batch = _join_ranks(batch, piece, recorded, group)
         centered, inv_std = _factors(batch, call.eps)
         counted = torch.ones_like(batch.size, dtype=torch.bool)
         if call.allow_single_element and mean is not None and var is not None:
             counted = batch.size != 1
             centered = torch.where(counted, centered, piece - mean)
             inv_std = torch.where(counted, inv_std, torch.rsqrt(var + call.eps))
-        y, indirect = _affine(centered, inv_std, weight, bias), batch.indirect
-        outputs.append(y if indirect is None else y + indirect * counted)
+        r: Tensor | None = None
+        limits = call.renorm
+        if limits is not None:
+            if recorded is None:
+                assert mean is not None and var is not None
+                d, r = _corrections(batch, counted, mean, var, limits, call.eps)
+            else:
+                d = recorded[pieces + index, 1].to(x.dtype).view_as(batch.center)
+                r = recorded[pieces + index, 2].to(x.dtype).view_as(batch.center)
+            centered, inv_std = centered * inv_std * r + d, torch.ones_like(inv_std)
+        y = _affine(centered, inv_std, weight, bias)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if batch.joined is not None:
+                wide = piece.double()
+                y = y + counted * through_statistics(
+                    wide, batch.center, own_valid, weight, r, batch.joined, call.eps, group
+                )
+        outputs.append(y)
         batches = batches + counted.reshape([])
         if call.update and mean is not None and var is not None:
             number = None if counter is None else counter + batches
@@ -132,6 +148,18 @@ def _normalize_ghost_batches(
     return outputs[0] if pieces == 1 else torch.cat(outputs)
 
 
+def _corrections(
+    batch: _Batch, counted: Tensor, mean: Tensor, var: Tensor, limits: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Batch renormalization's d and r. Where the running statistics stand in, they do nothing."""
+    r_max, d_max = limits.to(mean.dtype).to(mean.device).unbind()
+    inv_std = torch.rsqrt(var + eps)
+    d = ((batch.center - mean) + batch.remainder.detach()) * inv_std
+    r = torch.sqrt(batch.variance.detach() + eps) * inv_std
+    d, r = d.clamp(-d_max, d_max), r.clamp(1 / r_max, r_max)
+    return d.masked_fill(~counted, 0), r.masked_fill(~counted, 1)
+
+
 def _factors(batch: _Batch, eps: float) -> tuple[Tensor, Tensor]:
     """Two factors whose product is centered / sqrt(variance + eps).
 
@@ -139,7 +167,7 @@ def _factors(batch: _Batch, eps: float) -> tuple[Tensor, Tensor]:
     equals sign(centered) / sqrt(1 + eps / variance), whose derivative does not.
     """
     inv_std = torch.rsqrt(batch.variance + eps)
-    if batch.indirect is not None:
+    if batch.joined is not None:
         return batch.centered, inv_std
     is_pair = (batch.size == 2) & (batch.variance > eps)
     variance = torch.where(is_pair, batch.variance, torch.ones_like(batch.variance))
@@ -184,15 +212,7 @@ def _measure(x: Tensor, valid: Tensor | None) -> _Batch:
     return _Batch(centered, count, center, remainder, variance, None)
 
 
-def _join_ranks(
-    own: _Batch,
-    x: Tensor,
-    valid: Tensor | None,
-    weight: Tensor | None,
-    call: Call,
-    recorded: Tensor | None,
-    group: Any,
-) -> _Batch:
+def _join_ranks(own: _Batch, x: Tensor, recorded: Tensor | None, group: Any) -> _Batch:
     if recorded is None:
         with torch.no_grad():
             table = merge_ranks(own.size, own.center.double() + own.remainder, own.variance, group)
@@ -201,7 +221,5 @@ def _join_ranks(
         table = torch.cat([recorded[0, :1].clamp(min=1), recorded[0, 1:]])
     count, mean, variance = table.reshape(3, *own.center.shape)
     # In float64, since with two values the direct and the indirect derivative nearly cancel.
-    wide = x.double()
     center = mean.to(x.dtype)
-    indirect = through_statistics(wide, center, valid, weight, table, call.eps, group)
-    return _Batch(wide - mean, count[:, :1], center, mean - center, variance, indirect)
+    return _Batch(x.double() - mean, count[:, :1], center, mean - center, variance, table)

@@ -11,7 +11,7 @@ def can_express(call: Call) -> bool:
     """Whether the operator has these statistics. Padding, activation and residual go around it."""
     is_padded = call.mask is not None or call.lengths is not None
     varies = is_padded or call.ghost_batch_size is not None or call.allow_single_element
-    return not (call.training and varies)
+    return not (call.training and (varies or call.renorm is not None))
 
 
 def normalize(

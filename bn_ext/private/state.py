@@ -29,6 +29,7 @@ FOR_THE_NATIVE_MODULE = {
     ),
     "forward_ad": forward_ad,
     "current_graph_task_id": _current_graph_task_id,
+    "saved_tensor_hooks": torch._C._autograd._top_saved_tensors_default_hooks,
     # What Inductor's code allocates with. It goes past the dispatcher.
     "empty_strided_cpu": torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
 }
@@ -117,3 +118,39 @@ def write_buffer(write: Callable[[Tensor, Tensor], Any], buffer: Tensor, value: 
 def lean_apply(function: Any) -> Callable[..., Tensor]:
     """`function.apply` without the Python wrapper, whose only job is torch.func."""
     return super(torch.autograd.Function, function).apply
+
+
+def constant_while_compiling(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def group_named(name: Any) -> Any:
+    return None if name is None else torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def is_ddp_shadowing_finished_ranks() -> bool:
+    """Whether the running DistributedDataParallel lets ranks go on after others have run out."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    joining: Any = None if wrapper is None else wrapper._join_config
+    return joining is not None and joining.enable and not joining.throw_on_early_termination
+
+
+def functional_collectives() -> Any:
+    return torch.ops._c10d_functional
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def jagged_like(jagged: Any, values: Tensor) -> Tensor:
+    """Attention reads the cached lengths, and would otherwise wait for the device to get them."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        jagged.offsets(),
+        jagged.lengths(),
+        min_seqlen=jagged._maybe_min_seqlen,
+        max_seqlen=jagged._maybe_max_seqlen,
+    )

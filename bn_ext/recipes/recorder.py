@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..call import BUFFERS, Call
+from ..call import Call, without_buffers
 from ..private import checkpoints, state
 from . import steps
 from .kept import AsItIs, Geometry, Ingredient, Once, Recipe, Recomputed, Source, Value
@@ -170,7 +170,7 @@ class Recorder(TorchFunctionMode):
             None if each is None else each.detach().clone()
             for each in (weight, bias, call.mask, call.lengths)
         )
-        call = call._replace(mask=mask, lengths=lengths, **dict.fromkeys(BUFFERS))  # type: ignore[arg-type]
+        call = without_buffers(call)._replace(mask=mask, lengths=lengths)
         return steps.Normalize(source, weight, bias, addend, call, statistics)
 
     def __torch_function__(

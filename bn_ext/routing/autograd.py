@@ -159,6 +159,8 @@ def _watched_engine(
 ) -> tuple[Any, str | None]:
     """The engine to use while a tool is watching, and why there is none, if so."""
     _, grad_output, *_ = rest
+    if getattr(engine, "is_traced", False):
+        return engine, None
     if hasattr(engine, "group"):
         reason = "a graph is being traced" if state.is_mode_tracing() else None
         return engine, reason or obstacle(grad_output, input, weight, residual, call)

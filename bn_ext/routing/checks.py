@@ -17,6 +17,11 @@ def check_extras(input: Tensor, residual: Tensor | None, call: Call) -> None:
     if call.mask is not None and call.lengths is not None:
         raise ValueError("give either a mask or lengths, not both")
     if call.mask is not None:
+        if isinstance(call.mask, Tensor) and call.mask.shape == input.shape:
+            raise ValueError(
+                f"mask must have shape {tuple(mask_shape(input, call.channel_dim))}, with no entry "
+                "for each channel: a position is padding in all channels or in none"
+            )
         _check_like("mask", call.mask, mask_shape(input, call.channel_dim), torch.bool, input)
     if call.lengths is not None:
         if input.dim() > 3:
@@ -94,7 +99,7 @@ def is_ordinary(
     return (
         (call.eps > 0 or (call.eps == 0 and call.frozen))
         and channels > 0
-        and (len(buffers) == 2 or (call.training and not buffers))
+        and (len(buffers) == 2 or (call.training and not buffers and call.renorm is None))
         and all(
             isinstance(each, Tensor)
             and each.shape == (channels,)
@@ -126,6 +131,8 @@ def _last_ghost_batch_size(input: Tensor, call: Call) -> int:
 
 def ask_stock(input: Tensor, weight: Tensor | None, bias: Tensor | None, call: Call) -> None:
     """Lets stock raise its own error, on copies of the buffers. A few odd calls it accepts."""
+    if call.training and call.renorm is not None and call.running_mean is None:
+        raise ValueError("renorm needs running statistics")
     if input.dim() >= 2 and call.ghost_batch_size is not None:
         input = input[input.shape[0] - _last_ghost_batch_size(input, call) :]
     if input.dim() >= 2 and call.channel_dim == -1:

@@ -14,6 +14,8 @@ from ..private import checkpoints
 from ..private.state import backward_number, hidden_from_dispatch_modes, is_transforming
 
 Result = TypeVar("Result")
+# The fields of a call that may have moved on since its first pass.
+Snapshot = dict[str, Any]
 
 # Whether a layer's last training call without gradients updated its buffers. That is how a
 # reentrant checkpoint makes its first pass, and some, like fairscale's, leave the update to the
@@ -41,7 +43,7 @@ def should_update(buffer: Tensor | None, update: bool, in_operator: bool) -> boo
 class _Log:
     """The running statistics that each layer had at each of its calls in one segment."""
 
-    snapshots: dict[int, list[tuple[Tensor, Tensor]]] = dataclasses.field(default_factory=dict)
+    snapshots: dict[int, list[Snapshot]] = dataclasses.field(default_factory=dict)
     # How many of them each backward has taken.
     taken: collections.Counter[tuple[int, int]] = dataclasses.field(
         default_factory=collections.Counter
@@ -66,13 +68,15 @@ def as_in_first_pass(
     if call.update:
         with torch.no_grad():
             forward(call)
-    return forward(call._replace(running_mean=snapshot[0], running_var=snapshot[1], update=False))
+    return forward(call._replace(**snapshot, update=False))
 
 
 def may_use_running_statistics(input: Tensor, call: Call) -> bool:
     """Whether the output of this training call can depend on them."""
-    if not call.allow_single_element or call.running_mean is None or call.running_var is None:
+    if call.running_mean is None or call.running_var is None:
         return False
+    if call.renorm is not None or not call.allow_single_element:
+        return call.renorm is not None
     if call.mask is not None or call.lengths is not None:
         return True
     positions = input.shape[2:] if call.channel_dim == 1 else input.shape[1:-1]
@@ -82,26 +86,33 @@ def may_use_running_statistics(input: Tensor, call: Call) -> bool:
     return call.ghost_batch_size is not None or input.shape[0] <= 1
 
 
-def _exchange_snapshot(call: Call) -> tuple[Tensor, Tensor] | None:
+def _exchange_snapshot(call: Call) -> Snapshot | None:
     """Notes the running statistics for a later recomputation, or gives the first pass's."""
     assert call.running_mean is not None and call.running_var is not None
     layer = id(call.running_mean)
     replay = checkpoints.innermost_replay() if backward_number() != -1 else None
-    recalled = None if replay is None or replay.is_compiled else _recall(replay.segment, layer)
+    recalled = (
+        None if replay is None or replay.is_compiled else _recall(replay.segment, layer, call)
+    )
     if segments := checkpoints.recording_segments():
         with hidden_from_dispatch_modes():
-            snapshot = recalled or (call.running_mean.clone(), call.running_var.clone())
+            snapshot = recalled or {
+                "running_mean": call.running_mean.clone(),
+                "running_var": call.running_var.clone(),
+                "renorm": call.renorm,
+            }
         for segment in segments:
             _logs.setdefault(segment, _Log()).snapshots.setdefault(layer, []).append(snapshot)
     return recalled
 
 
-def _recall(segment: Any, layer: int) -> tuple[Tensor, Tensor]:
+def _recall(segment: Any, layer: int, call: Call) -> Snapshot:
     log = _Log() if segment is None else _logs.get(segment, _Log())
     snapshots, index = log.snapshots.get(layer, []), log.taken[backward_number(), layer]
     if index >= len(snapshots):
+        option = "allow_single_element" if call.renorm is None else "renorm"
         raise RuntimeError(
-            "With allow_single_element=True, a recomputed batch norm needs the running statistics "
+            f"With {option}, a recomputed batch norm needs the running statistics "
             "of its first pass, and this kind of checkpointing hides that pass. Use "
             "torch.utils.checkpoint, or turn the option off."
         )

@@ -3,7 +3,6 @@
 An ordinary eager call never comes here: the native module's `try_layer` or `try_call` takes it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from ..plain.fallback import run_in_plain_torch
 from ..private import state
 from ..recipes import recorder
 from ..sync.engine import SyncEngine
-from . import checks
+from . import arguments, checks, jagged
 from .autograd import differentiate
 from .obstacles import needs_gradient, obstacle, refuse_inference_tensors
 from .recomputation import as_in_first_pass
@@ -34,41 +33,31 @@ def run(
     group: Any = None,
 ) -> Tensor:
     """`group` is the process group that synchronizes the statistics, if any."""
+    if getattr(input, "layout", None) == torch.jagged:
+        return jagged.run_on_values(run, input, weight, bias, residual, call, group)
+    if call.mask is not None and isinstance(call.mask, Tensor):
+        call = call._replace(mask=arguments.as_mask(call.mask, input, call.channel_dim))
     if call.lengths is not None:
-        call = call._replace(lengths=_as_lengths(call.lengths, input))
+        call = call._replace(lengths=arguments.as_lengths(call.lengths, input))
     if residual is not None:
-        residual = _as_residual(residual, input)
+        residual = arguments.as_residual(residual, input)
     if not is_dynamo_compiling():
         return _run_eagerly(input, weight, bias, residual, call, group)
-    if group is not None:
-        return _run_outside_graphs(input, weight, bias, residual, call, group)
-    return record(input, weight, bias, residual, call)
+    output = record(input, weight, bias, residual, call, group)
+    return (
+        _run_outside_graphs(input, weight, bias, residual, call, group)
+        if output is None
+        else output
+    )
 
 
-def _run_eagerly(*arguments: Any) -> Tensor:
+def _run_eagerly(*given: Any) -> Tensor:
     if (saving_memory := recorder.current()) is not None:
-        return saving_memory.run_norm(_route, *arguments)
-    return _route(*arguments)
+        return saving_memory.run_norm(_route, *given)
+    return _route(*given)
 
 
 _run_outside_graphs = state.outside_compiled_graphs(_run_eagerly)
-
-
-def _as_lengths(lengths: Tensor | Sequence[int], input: Tensor) -> Tensor:
-    """Lengths often stay in a list or on the CPU, where packed sequences want them."""
-    if not isinstance(lengths, Tensor):
-        lengths = torch.tensor(lengths, device="cpu", dtype=None if len(lengths) else torch.int64)
-    if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
-        raise TypeError(f"lengths must be integers, not {lengths.dtype}")
-    if lengths.dtype == torch.int64 and lengths.device == input.device:
-        return lengths
-    return lengths.to(input.device, torch.int64)
-
-
-def _as_residual(residual: Tensor, input: Tensor) -> Tensor:
-    """FSDP's mixed precision widens a norm's input to float32, but not its keyword arguments."""
-    is_half = isinstance(residual, Tensor) and residual.dtype in checks.HALF_DTYPES
-    return residual.float() if is_half and input.dtype == torch.float32 else residual
 
 
 def _route(

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..private import state
+
 
 def active_group(process_group: Any) -> Any:
     """The group to synchronize over, or None if there is nobody else."""
@@ -15,6 +17,18 @@ def active_group(process_group: Any) -> Any:
     return group if dist.get_world_size(group) > 1 else None
 
 
+def refuse_uneven_join() -> None:
+    if state.is_ddp_shadowing_finished_ranks():
+        raise RuntimeError(
+            "Under DistributedDataParallel.join(), a rank that runs out of batches would leave "
+            "SyncBatchNorm's collectives waiting. Use join(throw_on_early_termination=True), or "
+            "give that rank empty batches."
+        )
+
+
+# An eager rank and a compiled one make the same collectives, so they stay in step.
+
+
 def gather(local: Tensor, group: Any) -> Tensor:
     """Every rank's tensor, joined along the first dimension in the order of the ranks."""
     gathered = local.new_empty(dist.get_world_size(group), *local.shape[1:])
@@ -22,21 +36,31 @@ def gather(local: Tensor, group: Any) -> Tensor:
     return gathered
 
 
-def add_in_place(local: Tensor, group: Any) -> None:
+def gather_in_graph(local: Tensor, group_name: str, ranks: int) -> Tensor:
+    operators = state.functional_collectives()
+    return operators.wait_tensor(operators.all_gather_into_tensor(local, ranks, group_name))
+
+
+def total(local: Tensor, group: Any) -> Tensor:
+    """The sum over the ranks. It may overwrite `local`."""
     dist.all_reduce(local, group=group)
+    return local
+
+
+def total_in_graph(local: Tensor, group_name: str, ranks: int) -> Tensor:
+    operators = state.functional_collectives()
+    return operators.wait_tensor(operators.all_reduce(local, "sum", group_name))
 
 
 class Summed(torch.autograd.Function):
-    """From a value on each rank to their one sum. A `total` already known spares the collective."""
+    """From a value on each rank to their one sum. A `known` sum spares the collective."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, total: Tensor | None, group: Any) -> Tensor:
+    def forward(ctx: Any, local: Tensor, known: Tensor | None, group: Any) -> Tensor:
         ctx.group = group
-        if total is not None:
-            return total.clone()
-        total = local.clone(memory_format=torch.contiguous_format)
-        add_in_place(total, group)
-        return total
+        if known is not None:
+            return known.clone()
+        return total(local.clone(memory_format=torch.contiguous_format), group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

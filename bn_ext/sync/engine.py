@@ -1,7 +1,6 @@
 """The kernels with one collective between their reduce and apply phases."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,22 +8,31 @@ import torch
 from torch import Tensor
 
 from .. import native
-from ..call import Call
-from ..native import results
+from ..call import Call, without_buffers
+from ..native.results import in_their_places
 from ..private.state import hidden_from_dispatch_modes
-from . import collectives
+from . import collectives, phases
 
 
-def _unseen() -> Any:
-    """Selective checkpointing would replay the allocations and collectives, but not the kernels."""
-    return (
-        contextlib.nullcontext() if native.module.is_unwatched() else hidden_from_dispatch_modes()
-    )
-
-
-@dataclasses.dataclass
 class SyncEngine:
-    group: Any
+    """For eager calls. `compiler.sync_operators` has the same steps as nodes of a graph."""
+
+    is_traced = False
+    phases: Any = phases
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def gather(self, local: Tensor) -> Tensor:
+        return collectives.gather(local, self.group)
+
+    def total(self, local: Tensor) -> Tensor:
+        return collectives.total(local, self.group)
+
+    def surroundings(self) -> Any:
+        # Selective checkpointing would replay the allocations and collectives, but not the kernels.
+        is_unwatched = native.module.is_unwatched()
+        return contextlib.nullcontext() if is_unwatched else hidden_from_dispatch_modes()
 
     def forward(
         self,
@@ -34,17 +42,10 @@ class SyncEngine:
         residual: Tensor | None,
         call: Call,
     ) -> tuple[Tensor, Tensor]:
-        operands = input, weight, bias, residual
-        with _unseen():
-            output, statistics = (
-                results.new_output(input, call),
-                results.new_statistics(input, call),
-            )
-            native.module.forward_into(*operands, call, None, statistics, None)
-            # The buffers change only after this, so a failed collective leaves them as they were.
-            of_ranks = collectives.gather(statistics, self.group)
-            native.module.forward_into(*operands, call, output, statistics, of_ranks)
-        return output, statistics
+        arguments = input, weight, bias, residual, call
+        with self.surroundings():
+            of_ranks = self.gather(self.phases.measure(*arguments))
+            return self.phases.merge_and_apply(of_ranks, *arguments)
 
     def backward(
         self,
@@ -57,19 +58,22 @@ class SyncEngine:
         grad_output: Tensor,
         needed: Sequence[bool],
         bias_dtype: torch.dtype | None,
-        _: None,
+        gradient_sums: None,
     ) -> tuple[Tensor | None, ...]:
-        arguments = input, weight, bias, residual, call, statistics, grad_output
-        of_parameters = False, needed[1], needed[2], False
-        of_elements = needed[0], False, False, needed[3]
-        grad_input = grad_residual = None
-        with _unseen():
-            sums = statistics.new_empty(1, 2, statistics.shape[2])
+        saved = input, weight, bias, residual, without_buffers(call)
+        of_parameters = [False, needed[1], needed[2], False]
+        of_elements = [needed[0], False, False, needed[3]]
+        elements = []
+        with self.surroundings():
             # The parameters' gradients stay local, for DDP or FSDP to average.
-            local = native.module.backward(*arguments, of_parameters, bias_dtype, sums)
+            sums, *parameters = self.phases.sum_gradients(
+                grad_output, statistics, of_parameters, bias_dtype, *saved
+            )
             # Even a rank that needs no gradient of its input takes part, since another may.
-            collectives.add_in_place(sums, self.group)
+            sums = self.total(sums)
             if any(of_elements):
-                found = native.module.backward(*arguments, of_elements, bias_dtype, sums)
-                grad_input, grad_residual = found[0], found[3]
-        return grad_input, local[1], local[2], grad_residual
+                elements = self.phases.apply_gradients(
+                    grad_output, statistics, of_elements, bias_dtype, sums, *saved
+                )
+        grad_input, _, _, grad_residual = in_their_places(elements, of_elements)
+        return grad_input, *in_their_places(parameters, of_parameters)[1:3], grad_residual

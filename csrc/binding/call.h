@@ -11,6 +11,7 @@
   X(kGhostBatchSize, "ghost_batch_size")         \
   X(kAllowSingleElement, "allow_single_element") \
   X(kFrozen, "frozen")                           \
+  X(kRenorm, "renorm")                           \
   X(kRunningMean, "running_mean")                \
   X(kRunningVar, "running_var")                  \
   X(kCounter, "num_batches_tracked")             \

@@ -19,6 +19,7 @@ void connect(const py::kwargs& names) {
   package.alarms = py::tuple(names["alarms"]).release();
   package.forward_ad = keep("forward_ad");
   package.current_graph_task_id = keep("current_graph_task_id");
+  package.saved_tensor_hooks = keep("saved_tensor_hooks");
   package.empty_strided_cpu = keep("empty_strided_cpu");
 }
 

@@ -12,7 +12,7 @@ struct Package {
   py::handle differentiate;  // the autograd function's `apply`
   py::handle should_update, device_obstacle;
   // torch's private names. An alarm returns true while some tool is watching the operators.
-  py::handle alarms, forward_ad, current_graph_task_id, empty_strided_cpu;
+  py::handle alarms, forward_ad, current_graph_task_id, saved_tensor_hooks, empty_strided_cpu;
 };
 
 inline Package package;

@@ -13,6 +13,7 @@ std::atomic<uint64_t> calls{0};
 Problem reduction_only(Problem problem) {
   problem.operands[kOutput] = problem.operands[kResidual] = {};
   problem.running.update = false;
+  problem.corrections = nullptr;
   return problem;
 }
 
@@ -30,24 +31,29 @@ void run_forward(Request& request, handle output, handle statistics, handle rank
   problem.source = training ? Source::kBatch : Source::kRunning;
   request.set_running();
   request.set_operand(kOutput, output, "output");
-  problem.statistics = request.table(statistics, "statistics", problem.groups, 3);
+  request.set_statistics(statistics);
   problem.rank_statistics = request.table(rank_statistics, "rank_statistics", problem.ranks, 3);
   if (training && !problem.statistics) throw Refusal("statistics is missing");
 
   const Index last_group = problem.samples - (problem.groups - 1) * problem.group_samples;
   const bool ends_in_single = last_group * problem.length == 1;
+  const bool may_stand_in =
+      problem.running.stand_in_for_singles && (ends_in_single || problem.masked());
+  // Each ghost batch is corrected by the running statistics that the one before it left.
+  const bool corrects_apart = problem.corrections && (problem.groups > 1 || !is_host(device));
   if (!training) {
     run(problem, device);
   } else if (problem.rank_statistics) {
     update_and_apply(problem, device);
   } else if (!problem.applies()) {
     run(reduction_only(problem), device);
-  } else if (problem.running.stand_in_for_singles && (ends_in_single || problem.masked())) {
+  } else if (ends_in_single && !problem.masked() && !may_stand_in) {
+    throw Refusal("a batch has only one value a channel");
+  } else if (may_stand_in || corrects_apart) {
     run(reduction_only(problem), device);
     update_and_apply(problem, device);
-  } else if (ends_in_single && !problem.masked()) {
-    throw Refusal("a batch has only one value a channel");
   } else {
+    problem.running.has_corrected = true;
     run(problem, device);
   }
   ++calls;
@@ -58,7 +64,7 @@ void run_backward(Request& request, handle statistics, handle grad_output, handl
                   handle gradient_sums) {
   Problem& problem = request.problem;
   problem.backward = true;
-  problem.statistics = request.table(statistics, "statistics", problem.groups, 3);
+  request.set_statistics(statistics);
   problem.gradient_sums = request.table(gradient_sums, "gradient_sums", problem.groups, 2);
   request.set_operand(kGradOutput, grad_output, "grad_output");
   request.set_operand(kOutput, grad_input, "grad_input");
@@ -104,7 +110,7 @@ py::object reapply(handle input, handle weight, handle bias, handle residual, ha
   Problem& problem = request.problem;
   const py::object output = new_output(request);
   request.set_operand(kOutput, output, "output");
-  problem.statistics = request.table(statistics, "statistics", problem.groups, 3);
+  request.set_statistics(statistics);
   if (!problem.statistics) throw Refusal("statistics is missing");
   problem.source = Source::kStored;
   run(problem, request.device());
@@ -118,7 +124,7 @@ void update(handle input, handle weight, handle bias, handle residual, handle ca
   Problem& problem = request.problem;
   request.set_running();
   problem.running.stand_in_for_singles = false;
-  problem.statistics = request.table(statistics, "statistics", problem.groups, 3);
+  request.set_statistics(statistics);
   if (!problem.statistics) throw Refusal("statistics is missing");
   run_epilogue(problem, request.device());
 }

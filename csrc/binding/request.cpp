@@ -116,11 +116,30 @@ void Request::set_running() {
     running.variance = per_channel(variance, training ? Use::kUpdate : Use::kRead);
   }
   if (!training) return;
+  if (renormalizes()) set_limits();
   running.counter = counter();
   running.update = call_.flag(Call::kUpdate) && (has_buffers || running.counter);
   running.cumulative = !call_.has(Call::kMomentum) && running.counter;
   running.momentum = call_.has(Call::kMomentum) ? call_.number(Call::kMomentum) : 0;
   running.stand_in_for_singles = has_buffers && call_.flag(Call::kAllowSingleElement);
+}
+
+void Request::set_limits() {
+  if (!problem.running.mean.data) throw Refusal("renorm needs running statistics");
+  const Tensor limits(call_[Call::kRenorm], "renorm", true);
+  limits.require_device({kDLCPU, 0});
+  limits.require_type(kFloat64, "is not float64");
+  limits.require_shape({2});
+  problem.r_max = read_element<double>(limits.data, 0);
+  problem.d_max = read_element<double>(limits.data, limits.strides[0]);
+}
+
+void Request::set_statistics(py::handle object) {
+  Index groups = statistics_groups();
+  problem.statistics = table(object, "statistics", groups, 3);
+  if (problem.statistics && renormalizes()) {
+    problem.corrections = problem.statistics + problem.groups * 3 * problem.channels;
+  }
 }
 
 double* Request::table(py::handle object, const char* name, Index& groups, Index rows) const {

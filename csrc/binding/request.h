@@ -27,6 +27,9 @@ class Request {
   // The weight, the bias or a gradient of theirs.
   Series parameter(py::handle object, const char* name, Use use);
   void set_running();
+  // With batch renormalization, the table of corrections follows that of the statistics.
+  Index statistics_groups() const { return problem.groups * (renormalizes() ? 2 : 1); }
+  void set_statistics(py::handle object);
   // Contiguous float64 of shape (groups, rows, channels). A `groups` of 0 is read off the tensor.
   double* table(py::handle object, const char* name, Index& groups, Index rows) const;
 
@@ -39,6 +42,8 @@ class Request {
   // The tensor, or a copy if no one stride walks its `count` dimensions from `first` on.
   Tensor walkable(const Tensor& tensor, int first, int count);
   View view_of(const Tensor& tensor);
+  bool renormalizes() const { return call_.has(Call::kRenorm) && call_.flag(Call::kTraining); }
+  void set_limits();
   int64_t* counter() const;
   void set_groups();
   void set_activation();

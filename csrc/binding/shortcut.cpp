@@ -115,6 +115,10 @@ bool is_first_pass(const Call& call, const Tensor& input, bool grad_enabled) {
                                call.has(Call::kPaddingMask) || call.has(Call::kLengths);
     if (may_be_single) return false;
   }
+  if (call.has(Call::kRenorm) &&
+      (!grad_enabled || ask(package.saved_tensor_hooks, handle(Py_True)))) {
+    return false;
+  }
   // This may be the first pass of a reentrant checkpoint, which has to be noted.
   if (!grad_enabled) {
     const handle buffer = call[call.has(Call::kRunningMean) ? Call::kRunningMean : Call::kCounter];
@@ -126,6 +130,12 @@ bool is_first_pass(const Call& call, const Tensor& input, bool grad_enabled) {
 py::object run_if_ordinary(handle input, handle weight, handle bias, handle residual,
                            handle tuple) {
   const Call call(tuple);
+  // Python turns other masks into this kind. Finding that out by an exception would be slow.
+  if (call.has(Call::kPaddingMask)) {
+    const Tensor mask(call[Call::kPaddingMask], "mask", true);
+    if (mask.type.code != kDLBool || mask.rank + 1 != Tensor(input, "input", true).rank)
+      return py::none();
+  }
   const bool grad_enabled = ask(torch_api().is_grad_enabled);
   const bool training = call.flag(Call::kTraining);
   if (training && !is_first_pass(call, Tensor(input, "input", true), grad_enabled)) {

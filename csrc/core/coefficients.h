@@ -19,6 +19,23 @@ struct Coefficients {
   BN_INLINE const T* operator[](int coefficient) const { return values[coefficient]; }
 };
 
+// Works out batch renormalization's r and d from the running statistics before their update.
+template <int K>
+BN_INLINE void record_corrections(const Problem& problem, Strip strip, const Totals<K>& batches,
+                                  const Totals<K>& estimates) {
+  const double eps = problem.eps, r_max = problem.r_max, d_max = problem.d_max;
+  Totals<K> corrections;
+  for (int i = 0; i < strip.size; ++i) {
+    const Statistics batch = batches.statistics(i), estimate = estimates.statistics(i);
+    const double inv_std = 1 / sqrt(estimate.variance + eps);
+    const double r = sqrt(batch.variance + eps) * inv_std,
+                 d = (batch.mean - estimate.mean) * inv_std;
+    corrections.set(i, Correction{0.0, smaller(larger(d, -d_max), d_max),
+                                  smaller(larger(r, 1 / r_max), r_max)});
+  }
+  write_table<3>(problem.corrections, problem.channels, strip, corrections);
+}
+
 template <class T, int K>
 BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip,
                                         const Totals<K>& statistics,
@@ -26,6 +43,15 @@ BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip,
   double weight[K], bias[K];
   read_channels(problem.weight, problem.parameter_dtype, strip, 1, weight);
   read_channels(problem.bias, problem.parameter_dtype, strip, 0, bias);
+  if (problem.corrections) {
+    Totals<K> corrections;
+    read_table<3>(problem.corrections, problem.channels, strip, corrections);
+    for (int i = 0; i < strip.size; ++i) {
+      const auto correction = corrections.template get<Correction>(i);
+      bias[i] += weight[i] * correction.d;
+      weight[i] *= correction.r;
+    }
+  }
   const double eps = problem.eps;
   for (int i = 0; i < strip.size; ++i) {
     const double mean = statistics.statistics(i).mean;
@@ -60,6 +86,13 @@ BN_INLINE void record_totals(const Problem& problem, Strip strip, bool stores, T
   } else {
     for (int i = 0; i < strip.size; ++i) totals.set(i, to_statistics(totals.moments(i)));
     if (stores) write_table<3>(problem.statistics, problem.channels, strip, totals);
+    // Not on a GPU, where another block may be updating the running statistics by now.
+    if constexpr (K > 1) {
+      if (!problem.corrections) return;
+      Totals<K> estimates;
+      read_running(problem, strip, estimates);
+      record_corrections(problem, strip, totals, estimates);
+    }
   }
 }
 

@@ -46,7 +46,8 @@ BN_INLINE Statistics average(Statistics estimate, Statistics batch, int64_t coun
 }
 
 // Takes the counter as it was before the call and returns its new value, the same for every strip.
-template <int K>
+// `kMayCorrect` is off where the code must stay small, and is never asked to renormalize.
+template <int K, bool kMayCorrect = false>
 BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t counter) {
   const Running& running = problem.running;
   // Half-precision buffers overflow to infinity, as stock's do.
@@ -56,7 +57,11 @@ BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t co
   for (strip.group = 0; strip.group < problem.groups; ++strip.group) {
     read_table<3>(problem.statistics, problem.channels, strip, batches);
     const double count = batches.statistics(0).count;
-    if (count == 1 && running.stand_in_for_singles) {
+    const bool stands_in = count == 1 && running.stand_in_for_singles;
+    if (kMayCorrect && problem.corrections && !running.has_corrected) {
+      record_corrections(problem, strip, stands_in ? estimates : batches, estimates);
+    }
+    if (stands_in) {
       write_table<3>(problem.statistics, problem.channels, strip, estimates);
       continue;
     }
@@ -99,8 +104,20 @@ BN_INLINE void sum_parameter_gradients(const Problem& problem, Strip strip) {
   for (strip.group = 0; strip.group < problem.groups; ++strip.group) {
     read_table<3>(problem.statistics, problem.channels, strip, batches);
     read_table<2>(problem.gradient_sums, problem.channels, strip, totals);
+    double own[K];
     for (int i = 0; i < strip.size; ++i) {
-      grad_weight[i] += weight_gradient<T>(batches.statistics(i), totals.sums(i), eps);
+      own[i] = weight_gradient<T>(batches.statistics(i), totals.sums(i), eps);
+    }
+    if (problem.corrections) {
+      Totals<K> corrections;
+      read_table<3>(problem.corrections, problem.channels, strip, corrections);
+      for (int i = 0; i < strip.size; ++i) {
+        const auto correction = corrections.template get<Correction>(i);
+        own[i] = own[i] * correction.r + totals.sums(i).terms * correction.d;
+      }
+    }
+    for (int i = 0; i < strip.size; ++i) {
+      grad_weight[i] += own[i];
       grad_bias[i] += totals.sums(i).terms;
     }
   }
@@ -116,7 +133,7 @@ BN_INLINE int64_t strip_epilogue(const Problem& problem, Strip strip, int64_t co
     return counter;
   } else {
     if (problem.rank_statistics) merge_ranks<K>(problem, strip);
-    return update_running<K>(problem, strip, counter);
+    return update_running<K, true>(problem, strip, counter);
   }
 }
 

@@ -25,11 +25,16 @@ struct Statistics {
   double count, mean, variance;
 };
 
+// Batch renormalization turns the normalized value z into z * r + d.
+struct Correction {
+  double unused, d, r;
+};
+
 // What reducing yields for one channel, in the form that can be merged.
 template <bool kBackward>
 using Total = std::conditional_t<kBackward, Sums, Moments>;
 
-// One of those three structs for each of up to K channels, with a row for each member so that
+// One of those structs for each of up to K channels, with a row for each member so that
 // loops over channels vectorize. A GPU thread has K = 1.
 template <int K>
 struct Totals {

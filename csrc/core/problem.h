@@ -43,6 +43,7 @@ struct Running {
   double momentum;
   bool cumulative;            // weigh each batch by 1 / counter, in place of momentum
   bool update;                // false: only read them
+  bool has_corrected;         // reducing has recorded the corrections, so the epilogue need not
   bool stand_in_for_singles;  // normalize a group of one value with them
 };
 
@@ -63,6 +64,9 @@ struct Problem {
   // (groups, 3, channels): count, mean and biased variance. A count of 0 marks statistics that do
   // not depend on the input.
   double* statistics;
+  // Batch renormalization, if not null: a table like `statistics`, of Corrections.
+  double* corrections;
+  double r_max, d_max;
   // (groups, 2, channels): the sums of the gradient, and of its product with the centered input.
   double* gradient_sums;
   // (ranks, 3, channels): the statistics of every process, for the epilogue to merge.

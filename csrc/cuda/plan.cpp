@@ -266,7 +266,7 @@ class Planner {
   }
 
   void choose_cooperation() {
-    plan_.runs_epilogue = problem_.has_epilogue() && problem_.groups == 1;
+    plan_.runs_epilogue = problem_.has_epilogue() && problem_.groups == 1 && !problem_.corrections;
     // With momentum=None every block reads the counter, after the first has advanced it.
     const bool shares_counter =
         plan_.runs_epilogue && problem_.running.cumulative && plan_.blocks() > 1;

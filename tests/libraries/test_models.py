@@ -64,7 +64,7 @@ def test_three_steps_in_float64_equal_stocks(fresh_compiler, name, way):
 def test_fine_tuning_a_pretrained_model_follows_stock():
     with on_kernels():
         found = runpy.run_path(str(Path(__file__).parents[2] / "examples/fine_tuning.py"))
-    assert found["ours"] == pytest.approx(found["stock"], rel=0.05)
+    assert found["ours"] == pytest.approx(found["stock"], rel=1e-6)
     assert found["ours"][-1] < found["ours"][0] / 2
 
 

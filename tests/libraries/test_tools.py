@@ -191,3 +191,9 @@ def test_lightning_trains_it_as_it_does_stock():
             trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet)
             trainer.fit(Task(model), DataLoader(batches, None))
     assert_same_state(ours, stock)
+
+
+def test_lightnings_own_synchronization_is_named_as_the_cause():
+    model, _ = twins(sync=True, activation="silu")
+    with pytest.raises(ValueError, match=r"synchronized already.*sync_batchnorm=False"):
+        TorchSyncBatchNorm().apply(model)

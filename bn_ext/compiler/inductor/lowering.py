@@ -38,7 +38,7 @@ def _call_backward(named: Arguments, results: list[Result]) -> None:
         results[0].donor = named["grad_output"]
     given = *operands, call, named["statistics"], named["grad_output"]
     gradients = in_their_places(results, named["needed"])
-    KernelCall("backward_into", (*given, *gradients, None), results, updated=())
+    KernelCall("backward_into", (*given, *gradients, named["gradient_sums"]), results, updated=())
 
 
 def _register(operator: Any, add_call: Callable[[Arguments, list[Result]], None]) -> None:
@@ -53,7 +53,9 @@ def _register(operator: Any, add_call: Callable[[Arguments, list[Result]], None]
         layouts.keep_channels_last(V.graph.current_node)
         is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
         # Only the operator keeps the running statistics for a checkpoint's second pass.
-        needs_operator = named["allow_single_element"] and named["update"]
+        needs_operator = operator is kernel_operators.train_forward and (
+            named["allow_single_element"] or named["renorm"] is not None
+        )
         if not is_python or needs_operator or named["input"].get_device().type != "cpu":
             return lowering.fallback_handler(operator, add_to_fallback_set=False)(*given)
         named = tree_map_only(ir.IRNode, layouts.in_memory, named)
