@@ -38,23 +38,26 @@ def record(
 
     None means that the call has to run outside the graph.
     """
-    is_unusual = state.is_exporting() or state.is_transforming() or state.has_dual_level()
-    for each in (input, weight, bias, residual, *call):
-        is_unusual = is_unusual or (isinstance(each, Tensor) and type(each) not in PLAIN_TYPES)
-    if group is not None and (is_unusual or not _has_kernels(input.device)):
-        return None
-    if is_unusual or not isinstance(input, Tensor):
+    if not _can_record(type(input), input.device if group is not None else None):
+        if group is not None:
+            return None
         return run_in_plain_torch(input, weight, bias, residual, call, compiling=True)
     if residual is not None or call.mask is not None or call.lengths is not None:
         check_extras(input, residual, call)
-    peers = ALONE if group is None else (group.group_name, torch.distributed.get_world_size(group))
     operator = train if has_buffers_to_update(call) else evaluate
-    return operator(input, weight, bias, residual, *call, *peers)
+    if group is None:
+        return operator(input, weight, bias, residual, *call, None, 1)
+    ranks = torch.distributed.get_world_size(group)
+    return operator(input, weight, bias, residual, *call, group.group_name, ranks)
 
 
 @state.constant_while_compiling
-def _has_kernels(device: torch.device) -> bool:
-    return device_obstacle(device) is None
+def _can_record(kind: type, synchronized_device: torch.device | None) -> bool:
+    """Dynamo has guards of its own for all that this depends on."""
+    if state.is_exporting() or state.is_transforming() or state.has_dual_level():
+        return False
+    has_kernels = synchronized_device is None or device_obstacle(synchronized_device) is None
+    return has_kernels and kind in PLAIN_TYPES
 
 
 def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
@@ -68,7 +71,8 @@ def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any)
     # A compiled graph cannot recover from a refusal, so the arguments are checked now.
     if (
         not is_inference
-        and _has_kernels(input.device)
+        and device_obstacle(input.device) is None
+        and not any(map(state.is_foreign_subclass, (weight, bias, residual, *call)))
         and is_ordinary(input, weight, bias, call, is_synchronized)
     ):
         engine = TracedSyncEngine(group_name, ranks) if is_synchronized else kernel_operators

@@ -14,6 +14,8 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
@@ -116,7 +118,11 @@ def write_buffer(write: Callable[[Tensor, Tensor], Any], buffer: Tensor, value: 
 
 
 def lean_apply(function: Any) -> Callable[..., Tensor]:
-    """`function.apply` without the Python wrapper, whose only job is torch.func."""
+    """`function.apply` without the Python wrapper, whose only job is torch.func.
+
+    The function's node also gets to call its backward directly, without looking for a `vjp`.
+    """
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 
@@ -154,3 +160,9 @@ def jagged_like(jagged: Any, values: Tensor) -> Tensor:
         min_seqlen=jagged._maybe_min_seqlen,
         max_seqlen=jagged._maybe_max_seqlen,
     )
+
+
+def is_foreign_subclass(value: Any) -> bool:
+    """Whether it is a tensor of a class that is neither plain nor the compiler's own."""
+    own = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
+    return isinstance(value, Tensor) and type(value) not in own

@@ -129,29 +129,40 @@ class BatchNormFunction(torch.autograd.Function):
             input, weight, bias, residual, mask, lengths = saved
             if mask is not call.mask or lengths is not call.lengths:
                 call = call._replace(mask=mask, lengths=lengths)
+        # Backward's surroundings may differ from forward's, so it chooses a route of its own.
         arguments = input, weight, bias, residual, call, statistics, grad_output, needed, bias_dtype
-        grad_input, grad_weight, grad_bias, grad_residual = _gradients(engine, arguments)
+        reason: str | None = None
+        if is_grad_enabled():
+            reason = "backward is building a graph"
+        elif (
+            is_dynamo_compiling() or engine is kernel_operators or not native.module.is_unwatched()
+        ):
+            engine, reason = _watched_engine(engine, *arguments)
+        if reason is None:
+            try:
+                gradients = engine.backward(
+                    input,
+                    weight,
+                    bias,
+                    residual,
+                    call,
+                    statistics,
+                    grad_output,
+                    needed,
+                    bias_dtype,
+                    None,
+                )
+            except native.module.Refusal as refusal:
+                reason = str(refusal)
+        if reason is not None:
+            note_fallback(reason)
+            gradients = plain_gradients(*arguments, group=getattr(engine, "group", None))
+        grad_input, grad_weight, grad_bias, grad_residual = gradients
         grad_residual = grad_output if passes_on else grad_residual
         return grad_input, grad_weight, grad_bias, grad_residual, None, None
 
 
 differentiate = state.lean_apply(BatchNormFunction)
-
-
-def _gradients(engine: Any, arguments: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-    """Backward's surroundings may differ from forward's, so it chooses a route of its own."""
-    reason: str | None = None
-    if is_grad_enabled():
-        reason = "backward is building a graph"
-    elif is_dynamo_compiling() or not native.module.is_unwatched() or engine is kernel_operators:
-        engine, reason = _watched_engine(engine, *arguments)
-    if reason is None:
-        try:
-            return engine.backward(*arguments, None)
-        except native.module.Refusal as refusal:
-            reason = str(refusal)
-    note_fallback(reason)
-    return plain_gradients(*arguments, group=getattr(engine, "group", None))  # type: ignore[misc]
 
 
 def _watched_engine(

@@ -33,7 +33,7 @@ def run(
     group: Any = None,
 ) -> Tensor:
     """`group` is the process group that synchronizes the statistics, if any."""
-    if getattr(input, "layout", None) == torch.jagged:
+    if getattr(input, "is_nested", False) and input.layout == torch.jagged:
         return jagged.run_on_values(run, input, weight, bias, residual, call, group)
     if call.mask is not None and isinstance(call.mask, Tensor):
         call = call._replace(mask=arguments.as_mask(call.mask, input, call.channel_dim))

@@ -108,11 +108,12 @@ bool can_load_kernels(handle input) {
 }
 
 // Whether bn_ext/routing/recomputation.py would leave this training call as it is.
-bool is_first_pass(const Call& call, const Tensor& input, bool grad_enabled) {
+bool is_first_pass(const Call& call, handle input, bool grad_enabled) {
   if (invoke(package.current_graph_task_id).cast<int64_t>() != -1) return false;
   if (call.flag(Call::kAllowSingleElement)) {
-    const bool may_be_single = input.shape[0] == 1 || call.has(Call::kGhostBatchSize) ||
-                               call.has(Call::kPaddingMask) || call.has(Call::kLengths);
+    const bool may_be_single = Tensor(input, "input", true).shape[0] <= 1 ||
+                               call.has(Call::kGhostBatchSize) || call.has(Call::kPaddingMask) ||
+                               call.has(Call::kLengths);
     if (may_be_single) return false;
   }
   if (call.has(Call::kRenorm) &&
@@ -138,7 +139,7 @@ py::object run_if_ordinary(handle input, handle weight, handle bias, handle resi
   }
   const bool grad_enabled = ask(torch_api().is_grad_enabled);
   const bool training = call.flag(Call::kTraining);
-  if (training && !is_first_pass(call, Tensor(input, "input", true), grad_enabled)) {
+  if (training && !is_first_pass(call, input, grad_enabled)) {
     return py::none();
   }
   const bool needs_gradient = grad_enabled && (requires_grad(input) || requires_grad(weight) ||
