@@ -1,6 +1,7 @@
 """Measures bn_ext beside PyTorch. A column marked x says how many times as fast bn_ext is."""
 
 import argparse
+import ctypes
 import json
 from pathlib import Path
 
@@ -45,6 +46,13 @@ _SUITES = {
 }
 
 
+def _keep_pages() -> None:
+    """As MALLOC_MMAP_MAX_=0 and an endless MALLOC_TRIM_THRESHOLD_: no page faults once warm."""
+    mallopt, mmap_max, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
+    mallopt(mmap_max, 0)
+    mallopt(trim_threshold, -1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
@@ -61,6 +69,7 @@ def main() -> None:
     add("--model", nargs="+", default=[], choices=[*PUBLIC_MODELS, *NETWORKS])
     add("--compile", action="store_true", help="also time the layers under torch.compile")
     add("--seconds", type=float, default=0.25, help="for each contender in each comparison")
+    add("--keep-pages", action="store_true", help="have glibc keep freed memory, as jemalloc does")
     add("--seed", type=int, default=0)
     add("--count", type=int, default=100, help="the number of shapes in a sweep")
     add("--elements", type=float, nargs=2, default=(100, 3e7), help="the range of their sizes")
@@ -69,6 +78,8 @@ def main() -> None:
     if torch.device(arguments.device).type == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
 
+    if arguments.keep_pages:
+        _keep_pages()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(arguments.seed)
     settings = Settings(
@@ -82,7 +93,7 @@ def main() -> None:
         count=arguments.count,
         elements=tuple(arguments.elements),
     )
-    run = report.describe(settings)
+    run = report.describe(settings) | {"keeps pages": arguments.keep_pages}
     rows = list(_SUITES[arguments.suite].run(settings))
     summary = report.summarize(rows)
     print(", ".join(f"{name}: {value}" for name, value in run.items()), end="\n\n")

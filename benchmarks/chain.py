@@ -28,6 +28,7 @@ _CASES: list[tuple[str, tuple[int, ...], dict[str, Any], str | None]] = [
     ("channel_dim=-1", (4, 16, 16), {"channel_dim": -1}, None),
     ("ghost batches", (20, 16), {"ghost_batch_size": 10}, None),
     ("allow_single_element", (20, 16), {"allow_single_element": True}, None),
+    ("renorm", (20, 16), {"renorm": (1, 0)}, None),
     ("frozen", (20, 16), {"frozen": True}, None),
 ]
 

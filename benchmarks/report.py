@@ -13,7 +13,7 @@ from bn_ext import native
 
 from .settings import Row, Settings
 
-_VARIABLES = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY", "BN_EXT_CPU")
+_VARIABLES = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY", "BN_EXT_CPU", "BN_EXT_HUGE_PAGES")
 
 
 def describe(settings: Settings) -> dict[str, Any]:

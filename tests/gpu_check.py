@@ -61,7 +61,15 @@ def build_stages():
     ]
     return [
         Stage(30, Job("tools", [*install, "-r", ROOT / "tests/requirements-gpu.txt"])),
-        Stage(15, Job("configure", configure)),
+        # The second job lets torch.compile find our backend, as the Makefile does.
+        Stage(
+            15,
+            Job("configure", configure),
+            Job(
+                "entry point",
+                [sys.executable, "-c", "import setuptools; setuptools.setup()", "egg_info"],
+            ),
+        ),
         Stage(95, Job("build", ["cmake", "--build", WORK / "native"])),
     ]
 

@@ -45,6 +45,11 @@ def test_digits(tmp_path, monkeypatch):
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
+def test_small_batches():
+    accuracies = run_example("small_batches.py")["accuracies"]
+    assert 1 - accuracies["renormalization"] < (1 - accuracies["batch norm"]) * 0.75
+
+
 def test_conformer():
     found = run_example("conformer.py")
     assert found["without"] > 0.1 and found["with_lengths"] < 1e-5
@@ -75,7 +80,11 @@ def snippets(page):
 
 @pytest.mark.parametrize(
     "page",
-    [each for each in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if snippets(each)],
+    [
+        each
+        for each in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+        if snippets(each) and each.name != "libraries.md"
+    ],
     ids=lambda page: page.name,
 )
 def test_snippets_in_the_docs(page):

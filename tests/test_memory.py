@@ -2,8 +2,10 @@
 
 import ctypes
 import mmap
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,3 +95,37 @@ print(max(step(shape, transposed) for shape in shapes for transposed in (False, 
 def test_a_step_takes_little_more_than_its_output_and_gradient():
     inputs_worth = float(subprocess.check_output([sys.executable, "-c", MEASURE]))
     assert 1.9 < inputs_worth < 2.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(512, 64), (512, 24), (512, 37), (8, 4, 1024), (8, 4, 1001)])
+def test_an_output_too_large_for_the_cache(cpu, set_threads, shape, dtype):
+    """It is written with other instructions. Repeats of a piece have that piece's results."""
+    set_threads(2)
+    piece, gradient = torch.randn(2, *shape).to(dtype)
+    repeats = [(48 << 20) // piece.nbytes] + [1] * (len(shape) - 1)
+    layer = bn_ext.BatchNorm1d(shape[1], activation="silu", dtype=dtype)
+    with on_kernels(4):
+        expected = step_bits(layer, piece, gradient)
+        found = step_bits(layer, piece.repeat(repeats), gradient.repeat(repeats))
+    for whole, own in zip(found[:2], expected[:2], strict=True):
+        pieces = whole.view(-1, *shape)
+        assert (pieces == pieces[0]).all()
+        torch.testing.assert_close(pieces[0], own)
+
+
+ADVISED = """
+import torch, bn_ext
+output = bn_ext.BatchNorm1d(256)(torch.randn(40_000, 256))
+print(any("hg" in line.split() for line in open("/proc/self/smaps") if line.startswith("VmFlags")))
+"""
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_the_huge_page_advice_has_a_switch(setting):
+    environment = os.environ | {"BN_EXT_HUGE_PAGES": setting}
+    printed = subprocess.check_output([sys.executable, "-c", ADVISED], env=environment, text=True)
+    assert printed.strip() == str(setting == "1")

@@ -27,27 +27,45 @@ def refuse_uneven_join() -> None:
 
 
 # An eager rank and a compiled one make the same collectives, so they stay in step.
+#
+# On the CPU both use all_to_all, with a copy for each rank. gloo sends those in one round, whereas
+# its all_gather and all_reduce go round a ring.
+
+
+def _for_each_rank(local: Tensor, ranks: int) -> Tensor:
+    return local.expand(ranks, *local.shape[1:]).contiguous()
 
 
 def gather(local: Tensor, group: Any) -> Tensor:
-    """Every rank's tensor, joined along the first dimension in the order of the ranks."""
+    """Every rank's tensor of shape (1, *), joined in the order of the ranks."""
     gathered = local.new_empty(dist.get_world_size(group), *local.shape[1:])
-    dist.all_gather(list(gathered.split(1)), local, group=group)
+    if local.is_cpu:
+        dist.all_to_all_single(gathered, _for_each_rank(local, len(gathered)), group=group)
+    else:
+        dist.all_gather(list(gathered.split(1)), local, group=group)
     return gathered
 
 
 def gather_in_graph(local: Tensor, group_name: str, ranks: int) -> Tensor:
-    operators = state.functional_collectives()
-    return operators.wait_tensor(operators.all_gather_into_tensor(local, ranks, group_name))
+    operators, ones = state.functional_collectives(), [1] * ranks
+    if local.is_cpu:
+        sent = operators.all_to_all_single(_for_each_rank(local, ranks), ones, ones, group_name)
+    else:
+        sent = operators.all_gather_into_tensor(local, ranks, group_name)
+    return operators.wait_tensor(sent)
 
 
 def total(local: Tensor, group: Any) -> Tensor:
     """The sum over the ranks. It may overwrite `local`."""
+    if local.is_cpu:
+        return gather(local.reshape(1, -1), group).sum(0).view(local.shape)
     dist.all_reduce(local, group=group)
     return local
 
 
 def total_in_graph(local: Tensor, group_name: str, ranks: int) -> Tensor:
+    if local.is_cpu:
+        return gather_in_graph(local.reshape(1, -1), group_name, ranks).sum(0).view(local.shape)
     operators = state.functional_collectives()
     return operators.wait_tensor(operators.all_reduce(local, "sum", group_name))
 

@@ -1,5 +1,9 @@
 #include "cpu/backend.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -8,7 +12,7 @@
 
 #include "core/epilogue.h"
 #include "cpu/kernels.h"
-#include "cpu/pages.h"
+#include "cpu/memory.h"
 
 namespace bn::cpu {
 namespace {
@@ -17,14 +21,16 @@ std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  // Every processor with AVX2 and FMA has F16C and BMI2 as well.
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+  // A virtual machine may hide any one of these. Clang cannot ask for F16C by name.
+  unsigned unused = 0, features = 0;
+  __get_cpuid(1, &unused, &unused, &features, &unused);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi2") && (features & bit_F16C);
+  if (has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq")) {
     found.push_back(&avx512::kKernels);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back(&avx2::kKernels);
-  }
+  if (has_avx2) found.push_back(&avx2::kKernels);
 #endif
   found.push_back(&portable::kKernels);
   return found;
@@ -88,7 +94,7 @@ std::vector<char> mask_from_lengths(const Problem& problem) {
 
 Plan plan_with(const Kernels& kernels, const Problem& problem, int threads) {
   const int lanes = kernels.vector_bytes / (problem.dtype == Dtype::kFloat64 ? 8 : 4);
-  return make_plan(problem, lanes, threads);
+  return make_plan(problem, lanes, threads, last_level_cache_bytes());
 }
 
 }  // namespace

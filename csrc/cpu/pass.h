@@ -35,7 +35,9 @@ class Pass {
   static constexpr int kStep = kLanes<T> * sizeof(S) < kLineBytes ? 2 : 1;
 
   BN_INLINE explicit Pass(const Tile& tile, Index channel = 0)
-      : one_flag_a_row_(tile.one_flag_a_row), negative_slope_(T(tile.negative_slope)) {
+      : one_flag_a_row_(tile.one_flag_a_row),
+        streams_(tile.streams),
+        negative_slope_(T(tile.negative_slope)) {
 #pragma GCC unroll 8
     for (int operand = 0; operand < kOperandCount; ++operand) {
       data_[operand] = tile.data[operand] + channel * tile.channel_bytes[operand];
@@ -94,9 +96,10 @@ class Pass {
         if constexpr (kBackward) incoming[i] = keep(valid, incoming[i]);
       }
     }
-    if (!kExtras || data_[kOutput]) store_step<S>(at(kOutput, row, first), outputs, extent);
+    if (!kExtras || data_[kOutput])
+      store_step<S>(at(kOutput, row, first), outputs, extent, streams_);
     if (kExtras && kBackward && data_[kGradResidual]) {
-      store_step<S>(at(kGradResidual, row, first), incoming, extent);
+      store_step<S>(at(kGradResidual, row, first), incoming, extent, false);
     }
   }
 
@@ -110,7 +113,7 @@ class Pass {
     ask(kInput);
     if (kBackward) ask(kGradOutput);
     if (kExtras) ask(kResidual);
-    if (kApplying) ask(kOutput);
+    if (kApplying && !streams_) ask(kOutput);
     if (kBackward && kExtras) ask(kGradResidual);
   }
 
@@ -160,7 +163,7 @@ class Pass {
 
   char* data_[kOperandCount];
   Index row_bytes_[kOperandCount], ahead_bytes_[kOperandCount];
-  bool one_flag_a_row_;
+  bool one_flag_a_row_, streams_;
   T negative_slope_;
 };
 

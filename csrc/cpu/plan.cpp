@@ -114,7 +114,7 @@ class Tiler {
 
   Index strip_channels(bool staged) const {
     // With nothing to keep in cache, planes are walked in the order of memory.
-    if (streams() && !staged) return even_piece(problem_.channels, kMaxColumns);
+    if (only_applies_planes() && !staged) return even_piece(problem_.channels, kMaxColumns);
     if (layout_ == Layout::kPlanes) {
       if (problem_.any_channels_last()) return even_piece(problem_.channels, kTransposedPlanes);
       const Index values = std::max<Index>(problem_.group_samples * problem_.length, 1);
@@ -143,17 +143,18 @@ class Tiler {
     Index values = layout_ == Layout::kPlanes ? kPlaneTileVectors * lanes_
                                               : kTileRows * phase.fold * channel_columns();
     if (phase.staged) values = std::min(values, capacity_ / strip_channels);
-    if (streams()) values = std::min(values, std::max(problem_.length, capacity_ / strip_channels));
+    if (only_applies_planes())
+      values = std::min(values, std::max(problem_.length, capacity_ / strip_channels));
     phase.length = piece(problem_.length, values);
     phase.samples = piece(problem_.group_samples, values / phase.length);
-    if (shares_rows() || streams()) cut_for_sharing(phase);
+    if (shares_rows() || only_applies_planes()) cut_for_sharing(phase);
     phase.length_tiles = std::max<Index>(ceil_div(problem_.length, phase.length), 1);
     phase.tiles =
         std::max<Index>(ceil_div(problem_.group_samples, phase.samples), 1) * phase.length_tiles;
   }
 
  private:
-  bool streams() const { return layout_ == Layout::kPlanes && !problem_.reduces(); }
+  bool only_applies_planes() const { return layout_ == Layout::kPlanes && !problem_.reduces(); }
 
   // A few tiles become a power of two, which threads can share evenly.
   void cut_for_sharing(Phase& phase) const {
@@ -218,11 +219,21 @@ Index count_slabs(const Problem& problem, Index tiles, Index strips) {
   return tiles >= 2 * slabs ? slabs : tiles;
 }
 
+// Other cores and the neighbouring layers use the last-level cache too, so a call counts on half.
+bool outgrows_cache(const Problem& problem, Index cache_bytes) {
+  // An output that overwrites its gradient is in cache already.
+  if (problem.operands[kOutput].data == problem.operands[kGradOutput].data) return false;
+  Index operands = 0;
+  for (int operand = 0; operand < kOperandCount; ++operand)
+    operands += operand != kMask && problem.has(operand);
+  return 2 * operands * problem.elements() * size_of(problem.dtype) >= cache_bytes;
+}
+
 bool shares_evenly(Index tasks, int threads) { return round_up(tasks, threads) * 8 <= tasks * 9; }
 
 }  // namespace
 
-Plan make_plan(const Problem& problem, int lanes, int max_threads) {
+Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_bytes) {
   Plan plan{};
   plan.layout = choose_layout(problem, lanes);
   const Tiler tiler(problem, plan.layout, lanes);
@@ -250,6 +261,7 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads) {
   plan.strips = ceil_div(problem.channels, strip_channels);
   const bool prefers_slabs = plan.threads > 1 && tiler.shares_rows();
   plan.whole_strips = plan.slabs == 1 || (!prefers_slabs && shares_evenly(units(), plan.threads));
+  plan.streams_output = outgrows_cache(problem, cache_bytes);
   return plan;
 }
 

@@ -42,9 +42,11 @@ struct Plan {
   // Each thread finishes whole strips while they are in its cache. Otherwise threads share a strip
   // by slabs, and meet between the phases.
   bool whole_strips;
+  // The output cannot stay in cache, so it is written without reading the memory it replaces.
+  bool streams_output;
 };
 
-Plan make_plan(const Problem& problem, int lanes, int max_threads);
+Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_bytes);
 
 struct Range {
   Index begin, end;

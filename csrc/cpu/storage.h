@@ -123,13 +123,21 @@ BN_INLINE void store(void* to, Vector<Compute<S>> values, Extent extent = {}) {
   }
 }
 
-// Stores the vectors of one step of `for_each_step`.
+// Stores the vectors of one step of `for_each_step`. If it `streams`, `to` is aligned to a vector.
 template <class S, int kCount, class Extent>
-BN_INLINE void store_step(char* to, const Vector<Compute<S>> (&values)[kCount], Extent extent) {
+BN_INLINE void store_step(char* to, const Vector<Compute<S>> (&values)[kCount], Extent extent,
+                          [[maybe_unused]] bool streams) {
 #if defined(__AVX2__)
   // Memory takes a whole vector as quickly as half of one.
   if constexpr (kCount == 2 && sizeof(S) == 2) {
-    return store_raw(to, narrow_pair<S>(values[0], values[1]), Whole{});
+    const auto pair = narrow_pair<S>(values[0], values[1]);
+    return streams ? stream_raw(to, pair) : store_raw(to, pair, Whole{});
+  }
+  if constexpr (sizeof(S) > 2 && std::is_same_v<Extent, Whole>) {
+    if (streams) {
+      for (int i = 0; i < kCount; ++i) stream_raw(to + i * kVectorBytes, values[i]);
+      return;
+    }
   }
 #endif
   for (int i = 0; i < kCount; ++i)

@@ -49,6 +49,7 @@ class StripTask {
     const Index begin = share(plan_.apply.tiles, plan_.slabs, slabs.begin).begin;
     const Index end = share(plan_.apply.tiles, plan_.slabs, slabs.end - 1).end;
     for (Index tile = begin; tile < end && cursor_.open(tile); ++tile) cursor_.apply();
+    if (plan_.streams_output) finish_streaming();
   }
 
  private:

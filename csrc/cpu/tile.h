@@ -15,6 +15,7 @@ struct Tile {
   Index rows, width;
   int channels;
   bool one_flag_a_row;  // the mask has no columns
+  bool streams;         // the output goes past the caches
   double negative_slope;
 };
 

@@ -120,21 +120,31 @@ class TileCursor {
       tile_.channel_bytes[operand] = view.channel_stride * size(operand);
       if (!is_staged(operand)) tile_.ahead_bytes[operand] = ahead_bytes(operand);
     }
+    tile_.streams = plan_.streams_output && phase_->has(kOutput) && !is_staged(kOutput) &&
+                    has_aligned_rows(kOutput);
+  }
+
+  bool has_aligned_rows(int operand) const {
+    const Index channel = layout_ == Layout::kPlanes ? tile_.channel_bytes[operand] : 0;
+    const auto start = reinterpret_cast<Index>(tile_.data[operand]);
+    return (start | tile_.row_bytes[operand] * phase_->fold | channel) % kLineBytes == 0;
   }
 
   // How far to prefetch: to the element that the loops reach kAheadBytes later.
   Index ahead_bytes(int operand) const {
+    // Forward with a streamed output prefetches one operand alone, and can run further ahead.
+    const Index ahead = kAheadBytes * (plan_.streams_output && !problem_.backward ? 4 : 1);
     const Index run = tile_.width * size_of(problem_.dtype);
-    if (run >= 4 * kAheadBytes) return kAheadBytes;
+    if (run >= 4 * kAheadBytes) return ahead;
     const Index row = tile_.row_bytes[operand], channel = tile_.channel_bytes[operand];
     const bool reducing = phase_ == &plan_.reduce;
     if (layout_ != Layout::kPlanes) {
-      return larger<Index>(ceil_div(kAheadBytes, run), reducing ? kReduceRows : kApplyRows) * row;
+      return larger<Index>(ceil_div(ahead, run), reducing ? kReduceRows : kApplyRows) * row;
     }
     // Planes are reduced channel by channel, and applied row by row.
     const Index inner = run * (reducing ? tile_.rows : tile_.channels);
-    if (inner >= 8 * kAheadBytes) return ceil_div(kAheadBytes, run) * (reducing ? row : channel);
-    return ceil_div(kAheadBytes, inner) * (reducing ? channel : row);
+    if (inner >= 8 * ahead) return ceil_div(ahead, run) * (reducing ? row : channel);
+    return ceil_div(ahead, inner) * (reducing ? channel : row);
   }
 
   // Presents a tile as its whole folded rows, then what is left as one shorter row.

@@ -71,6 +71,26 @@ BN_INLINE void store_raw(void* to, V value, Whole) {
   memcpy(to, &value, sizeof value);
 }
 
+// Writes a whole, aligned vector past the caches, without first reading the line that it replaces.
+template <class V>
+BN_INLINE void stream_raw(void* to, V value) {
+  static_assert(sizeof value == kVectorBytes);
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(value));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(value));
+#else
+  store_raw(to, value, Whole{});
+#endif
+}
+
+// Streamed stores are not ordered with the others, so a thread does this before it hands over.
+BN_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 template <class I, size_t... kLane>
 BN_INLINE Vector<I, sizeof...(kLane)> lane_numbers(std::index_sequence<kLane...>) {
   return Vector<I, sizeof...(kLane)>{I(kLane)...};

@@ -70,13 +70,14 @@ class Block {
 
   BN_DEVICE void apply(Total total) const {
     Coefficients<T, 1> own{};
-    if (leads()) finalize(total, own);
+    if (leads()) compute_coefficients(total, own);
     if (problem_.applies()) {
       Factors factors;
       distribute<kBackward ? kCoefficientCount : kSlope>(loops_.walk(), strip_.size, own, factors);
       loops_.apply(first_step(), end_step(), factors);
     }
-    // It reads what `finalize` stored. Here it does not hold up the block's other threads.
+    // It reads what `compute_coefficients` stored. Here it does not hold up the block's other
+    // threads.
     if (!kBackward && plan_.runs_epilogue && slab_ == 0 && leads()) update_running_statistics();
   }
 
@@ -130,7 +131,7 @@ class Block {
   }
 
   // Of the blocks that share a strip, the first stores its per-channel results.
-  BN_DEVICE void finalize(Total total, Coefficients<T, 1>& own) const {
+  BN_DEVICE void compute_coefficients(Total total, Coefficients<T, 1>& own) const {
     Totals<1> totals, statistics;
     totals.set(0, total);
     if constexpr (kBackward) {

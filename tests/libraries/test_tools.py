@@ -25,6 +25,7 @@ import bn_ext
 
 from ..backends import on_kernels
 from ..parity import assert_same_gradients, assert_same_state, randomized
+from ..test_examples import snippets
 
 
 def twins(norm=None, **arguments):
@@ -197,3 +198,8 @@ def test_lightnings_own_synchronization_is_named_as_the_cause():
     model, _ = twins(sync=True, activation="silu")
     with pytest.raises(ValueError, match=r"synchronized already.*sync_batchnorm=False"):
         TorchSyncBatchNorm().apply(model)
+
+
+def test_the_snippets_in_the_docs():
+    with on_kernels():
+        exec("\n".join(snippets(Path(__file__).parents[2] / "docs/libraries.md")), {})
