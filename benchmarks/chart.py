@@ -1,4 +1,4 @@
-"""Draws the JSON of the layer benchmark: `python -m benchmarks.chart results.json chart.png`."""
+"""Draws the JSON of `layer` or `memory`: `python -m benchmarks.chart results.json chart.png`."""
 
 import argparse
 import json
@@ -13,6 +13,28 @@ _TITLES = {"forward": "training forward", "step": "training step", "evaluation":
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
+    (_draw_memory if "stock held MB" in results["rows"][0] else _draw_speed)(results, path)
+
+
+def _draw_memory(results: dict[str, Any], path: Path) -> None:
+    rows = results["rows"]
+    figure = Figure(figsize=(7.5, 0.9 + 0.22 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    titles = {"held": "held between forward and backward", "peak": "peak of a step"}
+    for axes, (measure, title) in zip(panels, titles.items(), strict=True):
+        names, shares = zip(
+            *((row["name"], row[f"ours {measure} / stock"]) for row in rows), strict=True
+        )
+        axes.barh(names, 1, color="#e6e6e6")
+        axes.bar_label(axes.barh(names, shares, color="#7fb2e5"), fmt="%.2f", padding=3, fontsize=8)
+        axes.set(xlim=(0, 1.05), xlabel="under save_memory(), as a share of stock's")
+        axes.set_title(title, fontsize=10)
+        axes.margins(y=0.02)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=100)
+
+
+def _draw_speed(results: dict[str, Any], path: Path) -> None:
     rows, run = results["rows"], results["run"]
     figure = Figure(figsize=(11, 1.6 + 0.27 * len(rows)), layout="constrained")
     labels = [f"{row['name']}  {row['shape'].split()[0]}" for row in rows]

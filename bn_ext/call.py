@@ -66,7 +66,7 @@ def _are_limits(value: Any) -> bool:
     is_pair = isinstance(value, tuple | list) and len(value) == 2
     return (
         is_pair
-        and all(isinstance(each, int | float) for each in value)
+        and all(isinstance(each, float | numbers.Real) for each in value)
         and value[0] >= 1
         and value[1] >= 0
     )

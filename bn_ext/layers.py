@@ -28,8 +28,8 @@ _STATISTICS = ("running_mean", "running_var")
 class FusedBatchNorm(WithOptions, StockBatchNorm):
     """What all the layers share. Each also derives from the stock class that it replaces."""
 
-    __constants__ = [*StockBatchNorm.__constants__, "_is_like_stock"]  # noqa: RUF012
-    __jit_unused_properties__ = ["num_features", "eps", "_is_like_stock"]  # noqa: RUF012
+    __constants__ = [*StockBatchNorm.__constants__, "_is_like_stock", "_has_peers"]  # noqa: RUF012
+    __jit_unused_properties__ = ["num_features", "eps", "_is_like_stock", "_has_peers"]  # noqa: RUF012
     _traced_method = "_normalize"
 
     num_features = watched("num_features")
@@ -115,6 +115,10 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
     _stock_forward = renamed(StockBatchNorm.forward, "_stock_forward")
 
     @property
+    def _has_peers(self) -> bool:
+        return False
+
+    @property
     def _is_like_stock(self) -> bool:
         dtypes = {each.dtype for each in (self.weight, self.running_mean) if each is not None}
         return len(dtypes) < 2 and not self.options_beyond_stock()
@@ -122,6 +126,8 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
     def _normalize_scripted(
         self, input: Tensor, mask: Tensor | None, lengths: Tensor | None, residual: Tensor | None
     ) -> Tensor:
+        if self._has_peers and self.training:
+            raise RuntimeError("TorchScript cannot synchronize a SyncBatchNorm, so it cannot train")
         if self._is_like_stock and mask is None and lengths is None and residual is None:
             return self._stock_forward(input)
         self._check_input_dim(input)
@@ -430,6 +436,11 @@ class SyncBatchNorm(FusedBatchNorm, nn.SyncBatchNorm):
             return FusedBatchNorm._normalize(self, input, mask, lengths, residual, fused)
         self._check_input_dim(input)
         return self._route(input, mask, lengths, residual, fused, group)
+
+    @property
+    def _has_peers(self) -> bool:
+        is_frozen = Call(*self._option_values).frozen
+        return not is_frozen and collectives.active_group(self.process_group) is not None
 
     def _group(self) -> Any:
         trains = self.training and not Call(*self._option_values).frozen

@@ -400,3 +400,15 @@ def on_rank_joins(rank, backend, compiled):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_join_raises_at_once_with_a_remedy_that_works(ranks, cpu, compiled):
     ranks[2].run(on_rank_joins, cpu, compiled)
+
+
+def on_rank_scripts(rank, backend):
+    layer, input = randomized(bn_ext.SyncBatchNorm(4)), torch.randn(9, 4)
+    scripted = torch.jit.script(layer)
+    with pytest.raises(torch.jit.Error, match="TorchScript cannot synchronize"):
+        scripted(input)
+    torch.testing.assert_close(scripted.eval()(input), layer.eval()(input))
+
+
+def test_a_scripted_layer_does_not_train_unsynchronized(ranks, cpu):
+    ranks[2].run(on_rank_scripts, cpu)

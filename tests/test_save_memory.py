@@ -158,7 +158,15 @@ def residual_changed_later(m, h):
     return y
 
 
+def kept_tensor_overwritten(m, h):
+    residual = h * 2
+    m.unused = m.second(residual)
+    residual += m.norm(h)
+    return residual
+
+
 CHANGES = {
+    "kept tensor overwritten": kept_tensor_overwritten,
     "in place": changed(lambda y: y.mul_(2)),
     "one row": changed(lambda y: y[0].relu_()),
     "without gradient": changed(changed_without_gradient),
@@ -330,3 +338,28 @@ def test_the_backend_frees_what_an_eager_call_does(path, fresh_compiler, name):
     with bn_ext.explain() as explanation:
         loss.backward()
     assert explanation.kernel_calls == 2
+
+
+def with_a_graph_break(m, h):
+    y = m.norm(h)
+    for _ in range(y.dim()):
+        torch._dynamo.graph_break()
+        y = y.sum(0, keepdim=True).sigmoid() * y.clone()
+    return y
+
+
+@pytest.mark.parametrize("where", ["outside", "inside"])
+def test_compiled_code_that_falls_back_to_eager(path, fresh_compiler, where):
+    model, input = randomized(Model(with_a_graph_break)).to(path.device), path.randn(10, 6)
+
+    def inside(model, x):
+        with bn_ext.save_memory():
+            return model(x).clone().abs()
+
+    def plain(model, x):
+        return model(x).clone().abs()
+
+    compiled = torch.compile(inside if where == "inside" else plain, backend="bn_ext")
+    context = bn_ext.save_memory if where == "outside" else contextlib.nullcontext
+    found, _ = step(model, input, context, compiled)
+    assert_identical(found, step(model, input, contextlib.nullcontext, plain)[0])

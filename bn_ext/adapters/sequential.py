@@ -61,7 +61,7 @@ class Sequential(nn.Sequential):
         if is_scripting():
             return self._run_in_turn(input)
         else:
-            return self._run(input) if may_fuse_now() else self._run_in_turn(input)
+            return self._run_fusing(input) if may_fuse_now() else self._run_in_turn(input)
 
     # jit.freeze drops a norm's unused branches, and so can fold it, only inside a called method.
     def _run_in_turn(self, input):  # type: ignore[no-untyped-def]
@@ -69,7 +69,7 @@ class Sequential(nn.Sequential):
             input = module(input)
         return input
 
-    def _run(self, input: Any) -> Any:
+    def _run_fusing(self, input: Any) -> Any:
         modules, index = tuple(self), 0
         while index < len(modules):
             fusion = fusion_at(modules, index) if type(input) is Tensor else None

@@ -43,10 +43,12 @@ _FOLDERS = {
 def enter_in_tables(kind: type, original: type) -> None:
     """Has each imported tool treat the class `kind` as it does the class `original`."""
     for module, path, serves_subclasses in _TABLES:
-        try:
-            table = operator.attrgetter(path)(sys.modules.get(module))
-        except AttributeError:
+        if module not in sys.modules:
             continue
+        try:
+            table = operator.attrgetter(path)(sys.modules[module])
+        except AttributeError:
+            continue  # another version of the tool, or one that is still being imported
         for known in kind.__mro__ if serves_subclasses else (original,):
             if known in table:
                 table.setdefault(kind, table[known])

@@ -166,3 +166,10 @@ def is_foreign_subclass(value: Any) -> bool:
     """Whether it is a tensor of a class that is neither plain nor the compiler's own."""
     own = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
     return isinstance(value, Tensor) and type(value) not in own
+
+
+def never_compile_by_itself(function: Any) -> None:
+    """Dynamo may still trace the function as a part of another."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)

@@ -211,7 +211,9 @@ class Recorder(TorchFunctionMode):
             recipe = _as_one_pass(func, args, kwargs, sources, result) or steps.Elementwise(
                 func, tuple(sources), args[count:], kwargs, is_in_place
             )
-            self._register(result, recipe)
+            # A kept tensor that has just been overwritten is no ingredient any more.
+            is_spoiled = is_in_place and isinstance(sources[0], AsItIs)
+            self._register(result, None if is_spoiled else recipe)
             for saved in found if is_in_place and count == 1 else ():
                 # SiLU and others copy their argument for backward, before they overwrite it.
                 if saved.tensor.untyped_storage() is not result.untyped_storage():
@@ -271,6 +273,8 @@ def recording() -> Iterator[None]:
     if current() is not None or checkpoints.is_in_non_reentrant_checkpoint():
         yield
         return
+    # After a graph break Dynamo would compile it for one `func`, and reuse that for others.
+    state.never_compile_by_itself(Recorder.__torch_function__)
     recorder = Recorder(checkpoints.saved_tensor_hooks())
     hooks = functools.partial(_pack, recorder), functools.partial(_unpack, recorder)
     try:
