@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .adapters import classes, survey
-from .adapters.options import WithOptions
+from .adapters.options import OWN_ATTRIBUTES, WithOptions
 from .adapters.sequential import Sequential
 from .call import check_options, takes_options
 from .layers import FusedBatchNorm, SyncBatchNorm
@@ -113,7 +113,8 @@ def revert(model: Model) -> Model:
         classes.set_class(module, original)
     for module, buffers in narrowed.items():
         buffers_of(module).update(buffers)
-        vars(module).pop("_option_values", None)
+        for attribute in OWN_ATTRIBUTES:
+            vars(module).pop(attribute, None)
     return model
 
 

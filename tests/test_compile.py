@@ -1,6 +1,7 @@
 """torch.compile, with our kernels inside the graph."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -209,3 +210,13 @@ def test_opcheck(path, training, extras):
     call = call._replace(**dict.fromkeys(BUFFERS))
     arguments = (output, statistics, needed, torch.float32, None, *operands, *call)
     torch.library.opcheck(kernel_operators.gradients, arguments)
+
+
+def test_a_later_change_of_eps_reaches_the_compiled_layer(path):
+    ours, stock = twins(block(), path)
+    ours = pickle.loads(pickle.dumps(ours))
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    for eps in (1e-5, 0.5):
+        assert_same_step(compiled, ours, stock, path.randn(20, 6))
+        ours[1].eps = stock[1].eps = eps * 2
+    assert_same_step(compiled, ours, stock, path.randn(20, 6))

@@ -42,19 +42,28 @@ class _Option:
         del vars(layer)[self.name]
 
 
+# The attributes that tools read as they rebuild a layer, each with the name of a copy of it. The
+# Dynamo of torch 2.11 recurses without end if a property reads its own name from `__dict__`.
+_COPIES = {"num_features": "_traced_num_features", "eps": "_traced_eps"}
+# What a layer holds beyond stock's attributes.
+OWN_ATTRIBUTES = ("_option_values", *_COPIES.values())
+
+
 def watched(name: str) -> Any:
-    """An attribute that tools read as they rebuild a layer, which is our chance to object."""
+    """Such an attribute as a property, which is our chance to object."""
+    copy = _COPIES[name]
 
     def get(layer: Any) -> Any:
-        if not is_dynamo_compiling():
-            tools.check_reader(layer, sys._getframe(1))
+        if is_dynamo_compiling():
+            return getattr(layer, copy)
+        tools.check_reader(layer, sys._getframe(1))
         try:
-            return layer.__dict__[name]
+            return vars(layer)[name]
         except KeyError:
             raise AttributeError(name) from None
 
     def set(layer: Any, value: Any) -> None:
-        layer.__dict__[name] = value
+        vars(layer)[name] = vars(layer)[copy] = value
 
     return property(get, set)
 
@@ -81,6 +90,11 @@ class WithOptions(nn.Module):
             as_field(name, options[name]) if name in options else field
             for name, field in zip(OPTIONS, self._option_values, strict=True)
         )
+        self._copy_watched_attributes()
+
+    def _copy_watched_attributes(self) -> None:
+        own = vars(self)
+        own.update({copy: own[name] for name, copy in _COPIES.items() if name in own})
 
     def options_beyond_stock(self) -> dict[str, Any]:
         """The options in use that change what the layer computes."""
@@ -90,7 +104,8 @@ class WithOptions(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        state.pop("_option_values", None)
+        for name in OWN_ATTRIBUTES:
+            state.pop(name, None)
         return state | {_PICKLED: self._changed_options()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
