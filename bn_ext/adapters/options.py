@@ -121,6 +121,7 @@ class WithOptions(nn.Module):
         vars(self)["_option_values"] = tuple(
             as_field(*each) for each in (OPTIONS | options).items()
         )
+        self._copy_watched_attributes()
 
 
 for _name in OPTIONS:
