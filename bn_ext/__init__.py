@@ -15,13 +15,15 @@ from .layers import (
 )
 from .memory import save_memory
 from .native.connection import connect
+from .private import names
 from .routing.autograd import BatchNormFunction
 from .summaries import summary
 
 connect(native.module)
-del connect
+names.warn_of_lack("uses PyTorch's operators in place of its kernels", names.MISSING)
+del connect, names
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNorm1d",

@@ -6,6 +6,8 @@ import sys
 import torch
 
 from . import BatchNorm1d, __version__, explain, native
+from .compiler.inductor import extension
+from .private import names
 
 _SHAPES = ((300, 37), (6, 5, 419), (40000, 3))
 _TOLERANCE = 1e-4
@@ -49,6 +51,8 @@ def main() -> int:
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
     print(f"CPU kernels: {module.instruction_set()} (of {', '.join(module.instruction_sets())})")
     print(f"CUDA kernels: {module.cuda_architectures or 'not compiled'}")
+    print(f"torch's private names: {names.lack_of(names.MISSING) or 'all found'}")
+    print(f"folding under Inductor: {extension.describe()}")
     failures = 0
     for device in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
         try:

@@ -13,6 +13,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import bn_ext
+from bn_ext.compiler.inductor import extension
 
 from .backends import on_kernels
 from .parity import assert_same_gradients, assert_same_state, twins
@@ -142,3 +143,13 @@ def test_cached_code_serves_a_later_process_but_not_another_release(tmp_path):
     with (package / "layers.py").open("a") as source:
         source.write(f"# {os.urandom(8).hex()}\n")
     assert hits_the_cache() == "False\n"
+
+
+def test_an_untested_torch_folds_but_makes_no_direct_call(monkeypatch):
+    monkeypatch.setattr(extension, "MAY_CALL_DIRECTLY", False)
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    with torch._inductor.config.patch(force_disable_caches=True):
+        forward, _ = generated(model, torch.randn(3, 4, 9, 9))
+    assert "forward_into" not in forward
+    assert re.search(r"torch\.ops\.bn_ext\.train_forward.*'relu'", forward)
+    assert "untested" in extension.describe()

@@ -13,6 +13,7 @@ from .. import activations
 from ..activations import Fused
 from ..private.checkpoints import is_in_non_reentrant_checkpoint
 from ..private.modules import only_runs_forward
+from ..private.names import MISSING
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
@@ -23,8 +24,8 @@ def may_fuse_now() -> bool:
     The two passes of a non-reentrant checkpoint must save the same tensors, and a hook may be
     present in only one of them.
     """
-    return (
-        not is_compiling() and not torch.jit.is_tracing() and not is_in_non_reentrant_checkpoint()
+    return not (
+        is_compiling() or MISSING or torch.jit.is_tracing() or is_in_non_reentrant_checkpoint()
     )
 
 

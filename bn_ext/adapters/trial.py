@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..conversion import convert, revert
-from ..private.state import flatten, map_tensors
+from ..private.state import flatten, map_only
 from .options import WithOptions
 
 _SECONDS = 2.0
@@ -92,7 +92,8 @@ class _Step:
 
     def __call__(self) -> None:
         # The model may overwrite its input, and the caller's must get no gradient.
-        inputs, keywords = map_tensors(
+        inputs, keywords = map_only(
+            Tensor,
             lambda each: each.detach().requires_grad_(each.requires_grad).clone(),
             (self.inputs, self.keywords),
         )

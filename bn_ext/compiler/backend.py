@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from ..call import Call
 from ..private import state
+from ..private.names import MISSING
 from ..routing.router import run
 from . import folding, nodes, operators
 
@@ -27,6 +27,8 @@ _DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "
 
 
 def compile_graph(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    if MISSING:
+        return module.forward
     # A checkpoint or a branch has a graph of its own.
     for each in module.modules():
         if isinstance(each, GraphModule):
@@ -49,7 +51,7 @@ def _rewrite(module: GraphModule) -> None:
     ):
         node.target = _run_checkpointed
     # `save_memory` must see `.data` being read, and Dynamo's own way to read it is invisible.
-    for node in graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr):  # type: ignore[attr-defined]
+    for node in graph.find_nodes(op="call_function", target=state.get_data):
         node.target, node.args = getattr, (*node.args, "data")
     module.recompile()
 
@@ -64,7 +66,7 @@ def _adopt(node: Node) -> None:
     operands = given.pop("input"), given.pop("weight"), given.pop("bias"), None
     buffers = [nodes.value_of(given[name]) for name in ("running_mean", "running_var")]
     # A tensor subclass may have a batch norm of its own, and stock has an error for the other case.
-    if type(nodes.value_of(operands[0])) is not FakeTensor or any(
+    if type(nodes.value_of(operands[0])) is not state.FakeTensor or any(
         each is not None and each.requires_grad for each in buffers
     ):
         return

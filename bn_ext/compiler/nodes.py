@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
 
 from .. import activations
 from ..private import state
@@ -54,9 +53,9 @@ def are_alike(first: Node, second: Node) -> bool:
 
 def are_aliases(node: Node, other: Node) -> bool:
     return any(
-        isinstance(a, Tensor) and isinstance(b, Tensor) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
-        for a in tree_leaves(value_of(node))
-        for b in tree_leaves(value_of(other))
+        isinstance(a, Tensor) and isinstance(b, Tensor) and state.share_memory(a, b)
+        for a in state.flatten(value_of(node))
+        for b in state.flatten(value_of(other))
     )
 
 
@@ -69,7 +68,7 @@ def has_hidden_effect(node: Node) -> bool:
     # Dynamo records our layers' own check for torch.func, which has none.
     if node.op in ("placeholder", "get_attr") or node.target is state.is_transforming:
         return False
-    return not any(isinstance(each, _RESULTS) for each in tree_leaves(value_of(node)))
+    return not any(isinstance(each, _RESULTS) for each in state.flatten(value_of(node)))
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:

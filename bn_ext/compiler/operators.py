@@ -12,11 +12,12 @@ from torch import Tensor
 from ..call import Call, has_buffers_to_update
 from ..native.devices import device_obstacle
 from ..plain.fallback import run_in_plain_torch
-from ..private import state
+from ..private import names, state
 from ..routing.autograd import differentiate
 from ..routing.checks import check_extras, is_ordinary
 from ..routing.obstacles import PLAIN_TYPES
 from . import kernel_operators
+from .inductor import extension
 from .registration import OPERANDS, define, library
 from .sync_operators import TracedSyncEngine
 
@@ -54,16 +55,14 @@ def record(
 @state.constant_while_compiling
 def _can_record(kind: type, synchronized_device: torch.device | None) -> bool:
     """Dynamo has guards of its own for all that this depends on."""
-    if state.is_exporting() or state.is_transforming() or state.has_dual_level():
+    if names.MISSING or state.is_exporting() or state.is_transforming() or state.has_dual_level():
         return False
     has_kernels = synchronized_device is None or device_obstacle(synchronized_device) is None
     return has_kernels and kind in PLAIN_TYPES
 
 
 def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
-    # Not at the top, since importing Inductor takes seconds.
-    from . import inductor  # noqa: F401
-
+    extension.extend()
     *fields, group_name, ranks = rest
     call, is_synchronized = Call._make(fields), group_name is not None
     # The compiler fuses inference into its neighbours, which beats a pass of our own.

@@ -26,5 +26,5 @@ def connect(module: Any) -> None:
         differentiate=differentiate,
         should_update=should_update,
         device_obstacle=device_obstacle,
-        **state.FOR_THE_NATIVE_MODULE,
+        **state.for_the_native_module(),
     )

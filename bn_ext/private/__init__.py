@@ -1,1 +1,1 @@
-"""torch's private names. Outside `bn_ext.compiler`, no other module imports one."""
+"""torch's private names. Outside `bn_ext.compiler.inductor`, no other module imports one."""

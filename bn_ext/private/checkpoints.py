@@ -13,14 +13,18 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _autograd
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointPolicy
+
+from .names import find
+from .state import top_saved_tensor_hooks
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 _CHECKPOINT_MODULE = "torch.utils.checkpoint"
 _FUNCTION_MODULE = "torch.autograd.function"
+_pop_hooks = find("torch._C:_autograd._pop_saved_tensors_default_hooks")
+_push_hooks = find("torch._C:_autograd._push_saved_tensors_default_hooks")
 
 
 class Replay(NamedTuple):
@@ -34,8 +38,7 @@ class Replay(NamedTuple):
 
 
 def saved_tensor_hooks() -> Hooks | None:
-    # True: also while the compiler traces.
-    return _autograd._top_saved_tensors_default_hooks(True)
+    return top_saved_tensor_hooks(True)
 
 
 def is_in_non_reentrant_checkpoint() -> bool:
@@ -103,10 +106,12 @@ def recording_segments() -> list[Any]:
 
 def _all_saved_tensor_hooks() -> list[Hooks]:
     """torch shows only the top of their stack."""
+    if not (_pop_hooks and _push_hooks):
+        return [hooks] if (hooks := saved_tensor_hooks()) else []
     found = []
     while (hooks := saved_tensor_hooks()) is not None:
         found.append(hooks)
-        _autograd._pop_saved_tensors_default_hooks()
+        _pop_hooks()
     for hooks in reversed(found):
-        _autograd._push_saved_tensors_default_hooks(*hooks)
+        _push_hooks(*hooks)
     return found

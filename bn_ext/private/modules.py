@@ -1,12 +1,20 @@
 """nn.Module's internals."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.nn.modules import module as global_state
-from torch.nn.modules.batchnorm import _BatchNorm
 
-StockBatchNorm = _BatchNorm
+from .names import find
+
+if TYPE_CHECKING:
+    StockBatchNorm = nn.modules.batchnorm._BatchNorm
+else:
+    StockBatchNorm = nn.BatchNorm1d.__base__
+
+_GLOBAL_HOOKS = tuple(
+    find(f"torch.nn.modules.module:_global_{kind}_hooks", {"unknown": None})
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -16,10 +24,7 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or global_state._global_forward_hooks
-        or global_state._global_forward_pre_hooks
-        or global_state._global_backward_hooks
-        or global_state._global_backward_pre_hooks
+        or any(_GLOBAL_HOOKS)
     )
 
 

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..call import Call, without_buffers
-from ..private import checkpoints, state
+from ..private import checkpoints, names, state
 from . import steps
 from .kept import AsItIs, Geometry, Ingredient, Once, Recipe, Recomputed, Source, Value
 
@@ -270,7 +270,7 @@ def current() -> Recorder | None:
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     # Inside a checkpoint nothing is kept anyway, and its second pass must save what the first did.
-    if current() is not None or checkpoints.is_in_non_reentrant_checkpoint():
+    if names.MISSING or current() is not None or checkpoints.is_in_non_reentrant_checkpoint():
         yield
         return
     # After a graph break Dynamo would compile it for one `func`, and reuse that for others.

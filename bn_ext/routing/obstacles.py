@@ -9,7 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..call import Call
 from ..native.devices import device_obstacle
-from ..private import state
+from ..private import names, state
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -18,6 +18,8 @@ def obstacle(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, call: Call
 ) -> str | None:
     """Why the kernels cannot take an eager call, or None."""
+    if names.MISSING:
+        return names.lack_of(names.MISSING)
     if type(input) not in PLAIN_TYPES:
         return f"the input is a {type(input).__name__}, not a plain tensor"
     given = [each for each in (input, weight, bias, residual, *call) if isinstance(each, Tensor)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..call import Call, has_buffers_to_update
 from ..private import checkpoints
-from ..private.state import backward_number, hidden_from_dispatch_modes, is_transforming
+from ..private.state import backward_number, hidden_from_dispatch_modes, is_transformed
 
 Result = TypeVar("Result")
 # The fields of a call that may have moved on since its first pass.
@@ -29,7 +29,7 @@ def should_update(buffer: Tensor | None, update: bool, in_operator: bool) -> boo
     Our operators always run without gradients, and the compiler may hand them a buffer's copy. So
     `in_operator`, a buffer that is not known counts as updated.
     """
-    has_storage = type(buffer) is Tensor and (in_operator or not is_transforming())
+    has_storage = type(buffer) is Tensor and (in_operator or not is_transformed(buffer))
     storage = buffer.untyped_storage() if has_storage else None  # type: ignore[union-attr]
     if backward_number() == -1 or (replay := checkpoints.innermost_replay()) is None:
         if has_storage and (in_operator or not torch.is_grad_enabled()):

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.virtualized import V
-from torch.utils._pytree import tree_leaves
+
+from ...private.state import flatten
 
 
 class Invocation(NamedTuple):
@@ -90,7 +91,7 @@ class KernelCall(ir.ExternKernel):
 
 
 def _tensors_in(values: Any) -> list[Any]:
-    return [each for each in tree_leaves(values) if isinstance(each, ir.IRNode)]
+    return [each for each in flatten(values) if isinstance(each, ir.IRNode)]
 
 
 def _source(value: Any) -> str:

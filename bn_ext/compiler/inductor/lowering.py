@@ -5,13 +5,13 @@ from typing import Any
 
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
-from torch.utils._pytree import tree_map_only
 
 from ...call import BUFFERS, Call, has_buffers_to_update
 from ...native.results import in_their_places
+from ...private.state import map_only
 from .. import kernel_operators
 from ..registration import OPERANDS
-from . import layouts
+from . import extension, layouts
 from .kernel_call import Invocation, KernelCall, Result
 
 Arguments = dict[str, Any]
@@ -51,16 +51,16 @@ def _register(operator: Any, add_call: Callable[[Arguments, list[Result]], None]
             if named.get(name) is not None:
                 layouts.lay_out_like(named[name], named["input"])
         layouts.keep_channels_last(V.graph.current_node)
-        is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
+        may_call = extension.MAY_CALL_DIRECTLY and not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
         # Only the operator keeps the running statistics for a checkpoint's second pass.
         needs_operator = operator is kernel_operators.train_forward and (
             named["allow_single_element"] or named["renorm"] is not None
         )
-        if not is_python or needs_operator or named["input"].get_device().type != "cpu":
+        if not may_call or needs_operator or named["input"].get_device().type != "cpu":
             return lowering.fallback_handler(operator, add_to_fallback_set=False)(*given)
-        named = tree_map_only(ir.IRNode, layouts.in_memory, named)
+        named = map_only(ir.IRNode, layouts.in_memory, named)
         with V.graph.fake_mode:
-            examples = operator(*tree_map_only(ir.IRNode, ir.ir_node_to_tensor, [*named.values()]))
+            examples = operator(*map_only(ir.IRNode, ir.ir_node_to_tensor, [*named.values()]))
         results = [Result(example) for example in examples]
         add_call(named, results)
         return [ir.TensorBox.create(result) for result in results]
