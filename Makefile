@@ -1,10 +1,11 @@
-# Every target sets up what it needs, in .venv/, .venv-libraries/ and build/.
+# Every target sets up what it needs, in .venv*/ and build/.
 PYTHON ?= python3
 TORCH ?= torch>=2.11
 GPU_PYTHON ?= 3.12
 VENV ?= .venv
 LIBRARIES ?= .venv-libraries
-JOBS ?= $(shell nproc)
+OLDEST ?= .venv-oldest
+WHEEL_ARCHITECTURES ?= all
 # The cards present, or else one architecture to keep nvcc honest.
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' | sort -u)
 export TORCH_CUDA_ARCH_LIST ?= $(or $(CARDS),9.0)
@@ -12,14 +13,16 @@ export TORCH_CUDA_ARCH_LIST ?= $(or $(CARDS),9.0)
 PY := $(abspath $(VENV))/bin/python
 CONFIGURE := $(VENV)/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(VENV))/bin/ninja --log-level=WARNING -DPython_EXECUTABLE=$(PY)
 BUILD := $(VENV)/bin/cmake --build
+IN_PLACE := -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
 SANITIZED_TESTS := $(patsubst %,tests/test_%.py,parity extras properties errors)
+WHEEL_TESTS := $(patsubst %,tests/test_%.py,parity stored lowering backend checkpointing save_memory)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: native simulator test test-core test-libraries sanitize bench bench-models lint format cuda-report gpu-wheels gpu-check clean
+.PHONY: native simulator test test-core test-libraries sanitize bench bench-models lint format cuda-report gpu-wheels gpu-check wheel test-wheel clean
 
 native: $(VENV)/ready bn_ext.egg-info/entry_points.txt
-	$(CONFIGURE) -S csrc -B build/native -DCMAKE_BUILD_TYPE=Release -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/bn_ext
-	$(BUILD) build/native -j $(JOBS)
+	$(CONFIGURE) -S csrc -B build/native $(IN_PLACE)
+	$(BUILD) build/native
 
 $(VENV)/ready: requirements-dev.txt tests/requirements-gpu.txt
 	$(PYTHON) -m venv $(VENV)
@@ -34,11 +37,16 @@ bn_ext.egg-info/entry_points.txt: pyproject.toml | $(VENV)/ready
 
 simulator: $(VENV)/ready
 	$(CONFIGURE) -S tests/simulator -B build/simulator
-	$(BUILD) build/simulator -j $(JOBS)
+	$(BUILD) build/simulator
 
 $(LIBRARIES)/ready: requirements-libraries.txt
 	$(PYTHON) -m venv $(LIBRARIES)
 	$(LIBRARIES)/bin/python -m pip install --quiet -r requirements-libraries.txt
+	touch $@
+
+$(OLDEST)/ready: tests/requirements-gpu.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet 'torch==2.11.*' numpy -r $<
 	touch $@
 
 test: test-core test-libraries
@@ -52,7 +60,7 @@ test-libraries: native $(LIBRARIES)/ready
 # Python is not instrumented, so the runtime is preloaded, and its leaks are not ours.
 sanitize: native
 	$(CONFIGURE) -S tests/simulator -B build/sanitized -DBN_SANITIZER=address
-	$(BUILD) build/sanitized -j $(JOBS) --target _C races
+	$(BUILD) build/sanitized --target _C races
 	build/sanitized/races
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PY) -m pytest -q -n auto --maxprocesses 8 --capture=sys \
@@ -86,5 +94,24 @@ gpu-wheels:
 gpu-check:
 	$(PYTHON) -m tests.gpu_check $(ARGS)
 
+# It is built from the sdist, and without torch.
+wheel: $(VENV)/ready
+	rm -rf dist build/wheel
+	TORCH_CUDA_ARCH_LIST='$(WHEEL_ARCHITECTURES)' $(PY) -m build --outdir build/wheel
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+
+# The wheel in dist/ on the oldest and the newest torch: the self-check without a compiler in reach,
+# then the tests that depend on the compiler that built it, or on torch's private names.
+test-wheel: $(OLDEST)/ready $(LIBRARIES)/ready
+	rm -rf build/installed
+	$(PYTHON) -m pip install --quiet --no-deps --target build/installed dist/*.whl
+	cp -r tests build/installed
+	cd build/installed && for python in $(abspath $(OLDEST) $(LIBRARIES)); do \
+	    PATH= $$python/bin/python -m bn_ext && \
+	    $$python/bin/python -m pytest -q -n auto --maxprocesses 8 -c /dev/null --rootdir . -k 'not sim' $(WHEEL_TESTS) || exit; \
+	done
+
 clean:
-	rm -rf build bn_ext/_C*.so
+	rm -rf build dist bn_ext/_C*.so
+
+include tests/arm_check.mk

@@ -3,7 +3,6 @@
 import os
 import platform
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +17,8 @@ _VARIABLES = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY", "BN_EXT_CPU", "BN_E
 
 def describe(settings: Settings) -> dict[str, Any]:
     if settings.device == "cpu":
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-        hardware = f"{next(names, platform.machine())} ({native.module.instruction_set()})"
+        name = torch.cpu.get_capabilities()["cpu_name"].strip() or platform.machine()
+        hardware = f"{name} ({native.module.instruction_set()})"
     else:
         hardware = torch.cuda.get_device_name(settings.device)
     return {

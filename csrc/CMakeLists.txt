@@ -26,6 +26,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(BN_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_COMPILER "${nvcc}")
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  # The architectures of one file are compiled side by side.
+  string(APPEND CMAKE_CUDA_FLAGS " --threads 0")
   add_library(cuda_kernels OBJECT ${BN_CUDA_SOURCES} cuda/driver.cpp)
   target_link_libraries(_C PRIVATE cuda_kernels)
   if(BN_STRICT)

@@ -4,16 +4,18 @@ import contextlib
 import datetime
 import multiprocessing
 import os
+import socket
 import traceback
 
 import torch
 import torch.distributed as dist
 
 TIMEOUT = 60
+LOOPBACK = socket.if_indextoname(1)
 
 
 def _serve(rank, size, store, connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     timeout = datetime.timedelta(seconds=TIMEOUT)

@@ -124,18 +124,45 @@ def test_a_cuda_error_becomes_an_exception(card):
     assert layer.num_batches_tracked == 0
 
 
-@pytest.mark.parametrize("required", ["", "1"])
-def test_an_old_nvcc_is_left_out_unless_cuda_is_required(tmp_path, required):
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.5, V11.5.119'\n")
-    nvcc.chmod(0o755)
-    script = Path(__file__).parent.parent / "csrc/cmake/cuda.cmake"
-    ended = subprocess.run(
-        [sys.executable, "-m", "cmake", "-P", script],
-        env=os.environ | {"CUDACXX": str(nvcc), "BN_EXT_CUDA": required},
+def configure_cuda(folder, programs, **variables):
+    """Runs the build's search for CUDA, with shell scripts in place of the given programs."""
+    for name, script in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    found_first = {"CUDACXX": str(folder / "nvcc"), "PATH": f"{folder}:{os.environ['PATH']}"}
+    return subprocess.run(
+        [sys.executable, "-m", "cmake", "-P", Path(__file__).parents[1] / "csrc/cmake/cuda.cmake"],
+        env=os.environ | found_first | variables,
         capture_output=True,
         text=True,
     )
+
+
+@pytest.mark.parametrize(
+    ("cards", "asked", "built"),
+    [
+        ("8.6", "", "8.6+PTX"),
+        ("10.0 8.6 10.0", "", "8.6 10.0+PTX"),
+        ("6.1 8.6", "", "8.6+PTX"),
+        ("12.0", "", "7.5 8.0 9.0 10.0+PTX"),
+        ("", "", "7.5 8.0 9.0 10.0+PTX"),
+        ("8.6", "all", "7.5 8.0 9.0 10.0+PTX"),
+        ("8.6", "9.0", "9.0"),
+    ],
+)
+def test_the_build_is_for_the_cards_that_are_present(tmp_path, cards, asked, built):
+    programs = {
+        "nvcc": r"echo release 12.8; printf 'sm_%s\n' 61 75 80 86 90 100",
+        "nvidia-smi": rf"printf '%s\n' {cards}",
+    }
+    ended = configure_cuda(tmp_path, programs, BN_EXT_CUDA="", TORCH_CUDA_ARCH_LIST=asked)
+    assert ended.stdout.strip() == f"-- Compiling the CUDA kernels for {built}"
+
+
+@pytest.mark.parametrize("required", ["", "1"])
+def test_an_old_nvcc_is_left_out_unless_cuda_is_required(tmp_path, required):
+    nvcc = "echo 'Cuda compilation tools, release 11.5, V11.5.119'"
+    ended = configure_cuda(tmp_path, {"nvcc": nvcc}, BN_EXT_CUDA=required)
     said = " ".join(ended.stderr.split())
     assert "need nvcc 12 or newer" in said and "release 11.5" in said
     assert (ended.returncode == 0) == ("Building without CUDA" in said) == (not required)

@@ -1,5 +1,6 @@
 """The examples show what they claim, and every Python snippet in the docs runs."""
 
+import os
 import re
 import runpy
 import subprocess
@@ -14,6 +15,7 @@ import bn_ext
 
 from .backends import on_kernels
 from .parity import assert_identical
+from .ranks import LOOPBACK
 
 ROOT = Path(__file__).parent.parent
 
@@ -66,7 +68,8 @@ def test_synchronized():
         "127.0.0.1",
     ]
     printed = subprocess.check_output(
-        ["env", "GLOO_SOCKET_IFNAME=lo", *torchrun, *loopback, ROOT / "examples/synchronized.py"],
+        [*torchrun, *loopback, ROOT / "examples/synchronized.py"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
         text=True,
         timeout=120,
     )

@@ -92,6 +92,7 @@ print(max(step(shape, transposed) for shape in shapes for transposed in (False, 
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak of a process")
 def test_a_step_takes_little_more_than_its_output_and_gradient():
     inputs_worth = float(subprocess.check_output([sys.executable, "-c", MEASURE]))
     assert 1.9 < inputs_worth < 2.05

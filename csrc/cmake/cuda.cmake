@@ -1,4 +1,4 @@
-# Finds nvcc, and sets BN_CUDA_ARCHITECTURES to what it will compile for: empty without CUDA.
+# Finds `nvcc`, and sets BN_CUDA_ARCHITECTURES to what it will compile for: empty without CUDA.
 set(BN_CUDA_ARCHITECTURES "")
 set(wanted "$ENV{BN_EXT_CUDA}")
 if(NOT wanted MATCHES "^(|0|1)$")
@@ -30,17 +30,35 @@ if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12)
   return()
 endif()
 
-string(REGEX MATCHALL "[^; ,]+" entries "$ENV{TORCH_CUDA_ARCH_LIST}")
-if(NOT entries)
-  # Machine code runs on the later cards of its own generation, so one of each is enough.
-  execute_process(COMMAND "${nvcc}" --list-gpu-code OUTPUT_VARIABLE known)
-  foreach(entry 7.5 8.0 9.0 10.0 12.0)
+execute_process(COMMAND "${nvcc}" --list-gpu-code OUTPUT_VARIABLE known_codes)
+
+# Sets `entries` to those of the arguments that nvcc knows, with PTX for cards after the last.
+function(choose_architectures)
+  set(chosen "")
+  foreach(entry ${ARGN})
     string(REPLACE "." "" number ${entry})
-    if(known MATCHES "sm_${number}\n")
-      list(APPEND entries ${entry})
+    if(known_codes MATCHES "sm_${number}\n" AND number GREATER_EQUAL 75)
+      list(APPEND chosen ${entry})
     endif()
   endforeach()
-  string(APPEND entries "+PTX")
+  list(REMOVE_DUPLICATES chosen)
+  list(SORT chosen COMPARE NATURAL)
+  if(chosen)
+    string(APPEND chosen "+PTX")
+  endif()
+  set(entries "${chosen}" PARENT_SCOPE)
+endfunction()
+
+string(REGEX MATCHALL "[^; ,]+" entries "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(NOT entries)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE listing ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${listing}")
+  choose_architectures(${cards})
+endif()
+if(NOT entries OR entries MATCHES "^[Aa]ll$")
+  # Machine code runs on the later cards of its own generation, so one of each is enough.
+  choose_architectures(7.5 8.0 9.0 10.0 12.0)
 endif()
 
 set(CMAKE_CUDA_ARCHITECTURES "")
@@ -62,8 +80,4 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
   message(FATAL_ERROR "The kernels need architecture 7.5 or newer. BN_EXT_CUDA=0 builds without them")
 endif()
 
-set(CMAKE_CUDA_COMPILER "${nvcc}")
-set(CMAKE_CUDA_STANDARD 17)
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-enable_language(CUDA)
+message(STATUS "Compiling the CUDA kernels for ${BN_CUDA_ARCHITECTURES}")

@@ -8,6 +8,12 @@ include_directories(. include)
 set_source_files_properties(${BN_CUDA_SOURCES} sectors.cpp PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
                             "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
 
+if(APPLE)
+  # Its ucontext.h asks for the first, which alone would hide much else.
+  add_compile_definitions(_XOPEN_SOURCE _DARWIN_C_SOURCE)
+  add_compile_options(-Wno-deprecated-declarations)
+endif()
+
 set(flags_none -O2)
 set(flags_address -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
 set(flags_thread -O1 -g1 -fsanitize=thread)

@@ -3,10 +3,22 @@
 
 #include <sanitizer/asan_interface.h>
 #include <sanitizer/tsan_interface.h>
+#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 #include "scheduler.h"
+
+// The built-in pair goes unnoticed by the sanitizers, but Clang lacks it on aarch64.
+#if defined(__clang__) && defined(__aarch64__)
+#define BN_SET_JUMP _setjmp
+#define BN_LONG_JUMP _longjmp
+using JumpBuffer = jmp_buf;
+#else
+#define BN_SET_JUMP __builtin_setjmp
+#define BN_LONG_JUMP __builtin_longjmp
+using JumpBuffer = void* [5];
+#endif
 
 namespace simulator {
 
@@ -31,7 +43,7 @@ class Fiber {
   // `body` must never return.
   explicit Fiber(void (*body)()) : body_(body), stack_bytes_(kStackBytes) {
     stack_ = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (stack_ == MAP_FAILED) fail("no memory for a fiber's stack");
 #ifdef SANITIZE_THREAD
     identity_ = __tsan_create_fiber(0);
@@ -49,7 +61,7 @@ class Fiber {
     __tsan_switch_to_fiber(next.identity_, __tsan_switch_to_fiber_no_sync);
 #endif
     // Unlike swapcontext, these make no system call.
-    if (__builtin_setjmp(resume_) == 0) jump();
+    if (BN_SET_JUMP(resume_) == 0) jump();
     arrive();
   }
 
@@ -58,7 +70,7 @@ class Fiber {
   static inline Fiber *previous_, *running_;
 
   [[noreturn]] __attribute__((noinline)) static void jump() {
-    if (!running_->body_) __builtin_longjmp(running_->resume_, 1);
+    if (!running_->body_) BN_LONG_JUMP(running_->resume_, 1);
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack.ss_sp = const_cast<void*>(running_->stack_);
@@ -85,7 +97,7 @@ class Fiber {
   void (*body_)() = nullptr;  // until it has started
   const void* stack_ = nullptr;
   size_t stack_bytes_ = 0;
-  void* resume_[5];
+  JumpBuffer resume_;
   void *fake_stack_ = nullptr, *identity_ = nullptr;
 };
 
