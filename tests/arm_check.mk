@@ -13,6 +13,7 @@ ARM := $(CURDIR)/build/arm
 
 arm-check: $(ARM)/python $(VENV)/ready
 	BN_EXT_CUDA=0 $(CONFIGURE) -S csrc -B $(ARM)/native $(IN_PLACE) -DPython_EXECUTABLE=$< \
+	    -DPython_INCLUDE_DIR=$(ARM)/root/usr/include/python3.11 \
 	    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS='-idirafter $(ARM)/root/usr/include'
 	$(BUILD) $(ARM)/native
