@@ -9,6 +9,7 @@ import torch
 
 from . import (
     accuracy,
+    awkward,
     chain,
     compiled,
     extras,
@@ -34,6 +35,7 @@ _SUITES = {
         layer,
         chain,
         extras,
+        awkward,
         interfaces,
         sweep,
         models,

@@ -99,7 +99,19 @@ def test_a_step_takes_little_more_than_its_output_and_gradient():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("shape", [(512, 64), (512, 24), (512, 37), (8, 4, 1024), (8, 4, 1001)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (512, 64),
+        (512, 24),
+        (512, 37),
+        (16, 1101),
+        (8, 4, 1024),
+        (8, 4, 1001),
+        (2, 256, 273),
+        (64, 50, 49),
+    ],
+)
 def test_an_output_too_large_for_the_cache(cpu, set_threads, shape, dtype):
     """It is written with other instructions. Repeats of a piece have that piece's results."""
     set_threads(2)

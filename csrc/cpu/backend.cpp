@@ -93,7 +93,7 @@ std::vector<char> mask_from_lengths(const Problem& problem) {
 }
 
 Plan plan_with(const Kernels& kernels, const Problem& problem, int threads) {
-  const int lanes = kernels.vector_bytes / (problem.dtype == Dtype::kFloat64 ? 8 : 4);
+  const int lanes = kernels.vector_bytes / size_of(problem.dtype);
   return make_plan(problem, lanes, threads, last_level_cache_bytes());
 }
 

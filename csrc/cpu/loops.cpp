@@ -4,83 +4,119 @@
 namespace bn::cpu::BN_ISA {
 namespace {
 
-template <class T>
-BN_INLINE ElementCoefficients<Vector<T>> of_columns(const TileCoefficients<T>& k, Index column) {
-  return {load<T>(k[kCenter] + column), load<T>(k[kScale] + column),  load<T>(k[kShift] + column),
-          load<T>(k[kSlope] + column),  load<T>(k[kOffset] + column), load<T>(k[kGain] + column)};
+// read(coefficient, slice) gives each of them.
+template <class P, class Read>
+BN_INLINE typename P::Factors factors(Read read) {
+  typename P::Factors k;
+  for (int i = 0; i < kSlices<typename P::Storage>; ++i) {
+    k[i] = {read(kCenter, i), read(kScale, i),  read(kShift, i),
+            read(kSlope, i),  read(kOffset, i), read(kGain, i)};
+  }
+  return k;
 }
 
-template <class T>
-BN_INLINE ElementCoefficients<Vector<T>> of_channel(const TileCoefficients<T>& k, int channel) {
-  return {broadcast(k[kCenter][channel]), broadcast(k[kScale][channel]),
-          broadcast(k[kShift][channel]),  broadcast(k[kSlope][channel]),
-          broadcast(k[kOffset][channel]), broadcast(k[kGain][channel])};
+template <class P, class T>
+BN_INLINE auto of_columns(const TileCoefficients<T>& k, Index column) {
+  return factors<P>([&](int which, int slice)
+                        BN_LAMBDA_INLINE { return load(k[which] + column + slice * kLanes<T>); });
 }
 
-// Calls body(first, count) for whole blocks of kBlock, then for what is left, one at a time.
-template <int kBlock, class Body>
+template <class P, class T>
+BN_INLINE auto of_channel(const TileCoefficients<T>& k, int channel) {
+  return factors<P>([&](int which, int) BN_LAMBDA_INLINE { return broadcast(k[which][channel]); });
+}
+
+// Calls body(first, count) for each block of kBlock rows. If P unrolls, the count is a constant,
+// and what is left over goes one row at a time.
+template <class P, int kBlock, class Body>
 BN_INLINE void for_each_block(Index total, Body body) {
   Index first = 0;
-  if constexpr (kBlock > 1) {
+  if constexpr (P::kUnrolls) {
     for (; first + kBlock <= total; first += kBlock) body(first, Count<kBlock>{});
+    for (; first < total; ++first) body(first, Count<1>{});
+  } else {
+    for (; first < total; first += kBlock) body(first, int(smaller<Index>(kBlock, total - first)));
   }
-  for (; first < total; ++first) body(first, Count<1>{});
 }
 
-template <class P, class T = typename P::T>
+// Calls body(i) for each i below `count`. Only a constant count of whole vectors is unrolled.
+template <class Extent, class Number, class Body>
+BN_INLINE void repeat(Number count, Body body) {
+  if constexpr (std::is_same_v<Extent, Whole> && !std::is_same_v<Number, int>) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Number::value; ++i) body(i);
+  } else {
+    const int end = count;
+#pragma GCC unroll 1
+    for (int i = 0; i < end; ++i) body(i);
+  }
+}
+
+template <class P, class T = typename P::T, class S = typename P::Storage>
 void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
   const P pass(tile);
   const Index width = tile.width;
-  for_each_block<kReduceRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
-    for_each_step<T, P::kStep>(width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
-      for (int i = 0; i < rows; ++i) pass.template prefetch<false>(row + i, first);
-      for (int vector = 0; vector < n; ++vector) {
-        const Index column = first + vector * kLanes<T>;
-        const auto k = of_columns(coefficients, column);
-        VectorSums<T> block = VectorSums<T>::none();
-        for (int i = 0; i < rows; ++i) pass.accumulate(row + i, column, extent, k, block);
-        block.add({load<T>(sums.count + column), load<T>(sums.terms + column),
-                   load<T>(sums.products + column)});
-        store<T>(sums.terms + column, block.terms);
-        store<T>(sums.products + column, block.products);
-        if (P::kCounts) store<T>(sums.count + column, block.count);
-      }
+  for_each_block<P, kReduceRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+    for_each_step<S, P::kStep>(0, width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
+      using Extent = decltype(extent);
+      repeat<Extent>(n, [&](int vector) BN_LAMBDA_INLINE {
+        const Index column = first + vector * kLanes<S>;
+        const auto k = of_columns<P>(coefficients, column);
+        typename P::Sums block;
+        repeat<Extent>(rows, [&](int i) BN_LAMBDA_INLINE {
+          if (vector == 0) pass.template prefetch<false>(row + i, column);
+          pass.accumulate(row + i, column, extent, k, block);
+        });
+        for (int i = 0; i < kSlices<S>; ++i) {
+          const auto add = [&](T* totals, Vector<T> more) BN_LAMBDA_INLINE {
+            totals += column + i * kLanes<T>;
+            store(totals, more + load(totals));
+          };
+          add(sums.terms, block[i].terms);
+          add(sums.products, block[i].products);
+          if (P::kCounts) add(sums.count, block[i].count);
+        }
+      });
     });
   });
 }
 
-template <class P, class T = typename P::T>
+template <class P, class T = typename P::T, class S = typename P::Storage>
 void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const P pass(tile);
   const Index width = tile.width;
-  for_each_block<kApplyRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
-    for_each_step<T, P::kStep>(width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
+  for_each_block<P, kApplyRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+    for_each_step<S, P::kStep>(0, width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
       typename P::Factors k[n];
-      for (int i = 0; i < n; ++i) k[i] = of_columns(coefficients, column + i * kLanes<T>);
-      for (int i = 0; i < rows; ++i) {
+      for (int i = 0; i < n; ++i) k[i] = of_columns<P>(coefficients, column + i * kLanes<S>);
+      repeat<decltype(extent)>(rows, [&](int i) BN_LAMBDA_INLINE {
         pass.template prefetch<true>(row + i, column);
-        pass.apply(row + i, column, extent, k);
-      }
+        repeat<Whole>(n, [&](int vector) BN_LAMBDA_INLINE {
+          pass.apply(row + i, column + vector * kLanes<S>, extent, k[vector]);
+        });
+      });
     });
   });
 }
 
-template <class P, class T = typename P::T>
+template <class P, class T = typename P::T, class S = typename P::Storage>
 void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
+  constexpr int kVectors = P::kUnrolls ? 4 / kSlices<S> : P::kStep;
   const Index rows = tile.rows, width = tile.width;
   for (int channel = 0; channel < tile.channels; ++channel) {
     const P pass(tile, channel);
-    const auto k = of_channel(coefficients, channel);
-    VectorSums<T> total{};
+    const auto k = of_channel<P>(coefficients, channel);
+    VectorSums<T> total{{}, {}, {}};
     for (Index row = 0; row < rows; ++row) {
       // Short sums that start from zero overlap in the pipeline, and round less.
-      for_each_step<T, 4>(width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
-        VectorSums<T> block = VectorSums<T>::none();
-        for (int i = 0; i < n; ++i) {
-          if (i % P::kStep == 0) pass.template prefetch<false>(row, first + i * kLanes<T>);
-          pass.accumulate(row, first + i * kLanes<T>, extent, k, block);
-        }
-        total.add(block);
+      for_each_step<S, kVectors>(0, width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
+        typename P::Sums block;
+        repeat<Whole>(n, [&](int i) BN_LAMBDA_INLINE {
+          if (i % P::kStep == 0) pass.template prefetch<false>(row, first + i * kLanes<S>);
+          pass.accumulate(row, first + i * kLanes<S>, extent, k, block);
+        });
+        if constexpr (kSlices<S> == 2) block[0].add(block[1]);
+        total.add(block[0]);
       });
     }
     if (P::kCounts) sums.count[channel] = sum_lanes<T>(total.count);
@@ -89,25 +125,28 @@ void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, Ti
   }
 }
 
-template <class P, class T = typename P::T>
+template <class P, class T = typename P::T, class S = typename P::Storage>
 void apply_planes(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const Index rows = tile.rows, width = tile.width;
   const int channels = tile.channels;
   for (Index row = 0; row < rows; ++row) {
     P pass(tile);
     for (int channel = 0; channel < channels; ++channel, pass.next_channel(tile)) {
-      const auto own = of_channel(coefficients, channel);
-      for_each_step<T, P::kStep>(width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
-        typename P::Factors k[n];
-        for (auto& each : k) each = own;
-        pass.template prefetch<true>(row, column);
-        pass.apply(row, column, extent, k);
+      const auto k = of_channel<P>(coefficients, channel);
+      pass.for_each_piece(row, width, [&](const P& own, Index begin, Index end) BN_LAMBDA_INLINE {
+        for_each_step<S, P::kStep>(begin, end,
+                                   [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
+                                     own.template prefetch<true>(row, column);
+                                     repeat<Whole>(n, [&](int vector) BN_LAMBDA_INLINE {
+                                       own.apply(row, column + vector * kLanes<S>, extent, k);
+                                     });
+                                   });
       });
     }
   }
 }
 
-template <class S, bool kBackward, bool kExtras, Activation kActivation>
+template <class S, bool kBackward, Extras kExtras, Activation kActivation>
 TileLoops<Compute<S>> loops_of(Layout layout) {
   using Applying = Pass<S, kBackward, kExtras, kActivation>;
   using Reducing = Pass<S, kBackward, kExtras, while_reducing(kActivation, kBackward)>;
@@ -115,23 +154,24 @@ TileLoops<Compute<S>> loops_of(Layout layout) {
   return {reduce_columns<Reducing>, apply_columns<Applying>};
 }
 
+// The common cases have loops that need not ask which operands there are. Beside an exponential,
+// asking costs next to nothing.
 template <class S, bool kBackward>
 TileLoops<Compute<S>> loops_in_direction(const Phase& phase, Layout layout) {
-  // The commonest cases have loops that need not ask which operands there are.
-  if (!phase.has(kMask) && !phase.has(kResidual) && !phase.has(kGradResidual)) {
-    switch (phase.activation) {
-      case Activation::kNone:
-        return loops_of<S, kBackward, false, Activation::kNone>(layout);
-      case Activation::kRelu:
-        return loops_of<S, kBackward, false, Activation::kRelu>(layout);
-      case Activation::kReluFirst:
-        return loops_of<S, kBackward, false, Activation::kReluFirst>(layout);
-      default:
-        break;
+  const bool has_residual = phase.has(kResidual) || phase.has(kGradResidual);
+  return with_activation(phase.activation, [&](auto known) {
+    constexpr Activation kActivation = decltype(known){};
+    if constexpr (derivative_of(kActivation) != Derivative::kCostly) {
+      if (!has_residual && !phase.has(kMask)) {
+        return loops_of<S, kBackward, Extras::kNone, kActivation>(layout);
+      }
     }
-  }
-  return with_activation(phase.activation, [&](auto activation) {
-    return loops_of<S, kBackward, true, Activation(decltype(activation){})>(layout);
+    if constexpr (kActivation == Activation::kNone) {
+      if (!has_residual && !phase.one_flag_a_row) {
+        return loops_of<S, kBackward, Extras::kMask, kActivation>(layout);
+      }
+    }
+    return loops_of<S, kBackward, Extras::kAny, kActivation>(layout);
   });
 }
 

@@ -11,33 +11,43 @@ namespace bn::cpu::BN_ISA {
 
 template <class T>
 struct VectorSums {
-  Vector<T> count, terms, products;
-
   // Adding to negative zero changes nothing, so the compiler can leave that addition out.
-  static BN_INLINE VectorSums none() { return {-Vector<T>{}, -Vector<T>{}, -Vector<T>{}}; }
+  Vector<T> count = -Vector<T>{}, terms = -Vector<T>{}, products = -Vector<T>{};
 
   BN_INLINE void add(const VectorSums& more) {
     *this = {count + more.count, terms + more.terms, products + more.products};
   }
 };
 
-template <class S, bool kIsBackward, bool kExtras, Activation kActivation = Activation::kNone>
+// Which of the mask, the residual and the residual's gradient a loop is compiled for.
+enum class Extras {
+  kNone,
+  kMask,  // only a mask, with a flag for each column
+  kAny,   // it asks as it runs
+};
+
+template <class S, bool kIsBackward, Extras kExtras, Activation kActivation>
 class Pass {
  public:
   using Storage = S;
   using T = Compute<S>;
   using V = Vector<T>;
-  using Factors = ElementCoefficients<V>;
+  using Factors = Sliced<S, ElementCoefficients<V>>;
+  using Sums = Sliced<S, VectorSums<T>>;
   static constexpr bool kBackward = kIsBackward;
   // Whether `accumulate` counts. Without a mask the count follows from the tile's shape.
-  static constexpr bool kCounts = kExtras && !kBackward;
+  static constexpr bool kCounts = kExtras != Extras::kNone && !kBackward;
   // The vectors of one step: a cache line, unless that takes more than the registers hold.
-  static constexpr int kStep = kLanes<T> * sizeof(S) < kLineBytes ? 2 : 1;
+  static constexpr int kStep = kVectorBytes < kLineBytes && kSlices<S> == 1 ? 2 : 1;
+  // Unrolling takes the compiler long, so it is kept for the short loops and the common ones.
+  static constexpr bool kUnrolls = kExtras != Extras::kAny || kActivation == Activation::kNone ||
+                                   kActivation == Activation::kRelu;
 
   BN_INLINE explicit Pass(const Tile& tile, Index channel = 0)
       : one_flag_a_row_(tile.one_flag_a_row),
         streams_(tile.streams),
-        negative_slope_(T(tile.negative_slope)) {
+        prefetches_output_(!tile.streams),
+        negative_slope_(without_payload(T(tile.negative_slope))) {
 #pragma GCC unroll 8
     for (int operand = 0; operand < kOperandCount; ++operand) {
       data_[operand] = tile.data[operand] + channel * tile.channel_bytes[operand];
@@ -55,51 +65,75 @@ class Pass {
 
   template <class Extent>
   BN_INLINE void accumulate(Index row, Index column, Extent extent, const Factors& k,
-                            VectorSums<T>& sums) const {
-    V deviation = Formula::prepare(kActivation, read(kInput, row, column, extent)) - k.center;
-    V term = kBackward ? gradient(row, column, extent, deviation, k) : deviation;
-    if constexpr (kExtras || std::is_same_v<Extent, Part>) {
-      const Integers<T> valid = flags(row, column, extent);
-      deviation = keep(valid, deviation);
-      term = keep(valid, term);
-      if constexpr (kCounts) sums.count += keep(valid, broadcast(T(1)));
+                            Sums& sums) const {
+    Values deviations = deviate(read(kInput, row, column, extent), k);
+    Values terms = kBackward ? gradients(row, column, extent, deviations, k) : deviations;
+    Values ones = each([](int) BN_LAMBDA_INLINE { return broadcast(T(1)); });
+    if (has(kMask) || std::is_same_v<Extent, Part>) {
+      const Flags<S> valid = flags(row, column, extent);
+      deviations = keep(valid, deviations);
+      terms = keep(valid, terms);
+      ones = keep(valid, ones);
     }
-    if (kExtras && kBackward && data_[kGradResidual]) {
-      store<S>(at(kGradResidual, row, column), term, extent);
+    if (kBackward && has(kGradResidual)) {
+      store_sliced<S>(at(kGradResidual, row, column), terms, extent, false);
     }
-    sums.terms += term;
-    sums.products = Math::mul_add(term, deviation, sums.products);
+    for (int i = 0; i < kSlices<S>; ++i) {
+      if constexpr (kCounts) sums[i].count += ones[i];
+      sums[i].terms += terms[i];
+      sums[i].products = Math::mul_add(terms[i], deviations[i], sums[i].products);
+    }
   }
 
-  // Takes neighbouring vectors, each with its factors.
-  template <class Extent, int kCount>
-  BN_INLINE void apply(Index row, Index first, Extent extent,
-                       const Factors (&factors)[kCount]) const {
-    V outputs[kCount], incoming[kCount];
-#pragma GCC unroll 2
-    for (int i = 0; i < kCount; ++i) {
-      const Index column = first + i * kLanes<T>;
-      const Factors& k = factors[i];
-      const V input = read(kInput, row, column, extent);
-      const V deviation = Formula::prepare(kActivation, input) - k.center;
-      if constexpr (kBackward) {
-        incoming[i] = gradient(row, column, extent, deviation, k);
-        outputs[i] =
-            Formula::unprepare(kActivation, input, Formula::grad_input(incoming[i], deviation, k));
-      } else {
-        const V z = pre_activation(row, column, extent, deviation, k);
-        outputs[i] = Formula::activate(kActivation, z, negative_slope_);
-      }
-      if (kExtras && data_[kMask]) {
-        const Integers<T> valid = flags(row, column, extent);
-        outputs[i] = keep(valid, outputs[i]);
-        if constexpr (kBackward) incoming[i] = keep(valid, incoming[i]);
-      }
+  template <class Extent>
+  BN_INLINE void apply(Index row, Index column, Extent extent, const Factors& k) const {
+    const Values inputs = read(kInput, row, column, extent), deviations = deviate(inputs, k);
+    Values outputs, incoming{};
+    if constexpr (kBackward) {
+      incoming = gradients(row, column, extent, deviations, k);
+      outputs = each([&](int i) BN_LAMBDA_INLINE {
+        const V gradient = Formula::grad_input(incoming[i], deviations[i], k[i]);
+        return Formula::unprepare(kActivation, inputs[i], gradient);
+      });
+    } else {
+      const Values z = pre_activations(row, column, extent, deviations, k);
+      outputs = each([&](int i) BN_LAMBDA_INLINE {
+        return Formula::activate(kActivation, z[i], negative_slope_);
+      });
     }
-    if (!kExtras || data_[kOutput])
-      store_step<S>(at(kOutput, row, first), outputs, extent, streams_);
-    if (kExtras && kBackward && data_[kGradResidual]) {
-      store_step<S>(at(kGradResidual, row, first), incoming, extent, false);
+    if (has(kMask)) {
+      const Flags<S> valid = flags(row, column, extent);
+      outputs = keep(valid, outputs);
+      incoming = keep(valid, incoming);
+    }
+    if (!kBackward || has(kOutput)) {
+      store_sliced<S>(at(kOutput, row, column), outputs, extent, streams_);
+    }
+    if (kBackward && has(kGradResidual)) {
+      store_sliced<S>(at(kGradResidual, row, column), incoming, extent, false);
+    }
+  }
+
+  // Calls body(pass, begin, end) on the pieces of a row that is streamed: up to the first whole
+  // cache line of the output, those lines, and the rest.
+  template <class Body>
+  BN_INLINE void for_each_piece(Index row, Index width, Body body) const {
+    constexpr Index kLine = kLineBytes / sizeof(S);
+    Index lines_begin = width, lines_end = width;
+    Pass pass = *this;
+    if (__builtin_expect(streams_, 0)) {
+      lines_begin = -reinterpret_cast<uintptr_t>(at(kOutput, row, 0)) % kLineBytes / sizeof(S);
+      lines_end = width - (width - lines_begin) % kLine;
+      if (lines_end < width) __builtin_prefetch(at(kOutput, row, width) + ahead_bytes_[kOutput]);
+    }
+    for (Index begin = 0, end = lines_begin;;) {
+      // A narrower vector could be whole, and yet not aligned.
+      pass.streams_ =
+          streams_ && (kVectorBytes == kLineBytes || (begin == lines_begin && end == lines_end));
+      body(pass, begin, end);
+      if (__builtin_expect(end == width, 1)) return;
+      begin = end;
+      end = end < lines_end ? lines_end : width;
     }
   }
 
@@ -107,21 +141,42 @@ class Pass {
   template <bool kApplying>
   BN_INLINE void prefetch(Index row, Index column) const {
     const auto ask = [&](Operand operand) BN_LAMBDA_INLINE {
-      if (!kExtras || data_[operand])
-        __builtin_prefetch(at(operand, row, column) + ahead_bytes_[operand]);
+      __builtin_prefetch(at(operand, row, column) + ahead_bytes_[operand]);
     };
     ask(kInput);
     if (kBackward) ask(kGradOutput);
-    if (kExtras) ask(kResidual);
-    if (kApplying && !streams_) ask(kOutput);
-    if (kBackward && kExtras) ask(kGradResidual);
+    if (has(kResidual)) ask(kResidual);
+    if (kApplying && prefetches_output_ && (!kBackward || has(kOutput))) ask(kOutput);
+    if (kBackward && has(kGradResidual)) ask(kGradResidual);
   }
 
  private:
   using Math = VectorMath<T>;
   using Formula = Element<Math, V>;
 
-  static BN_INLINE V keep(Integers<T> valid, V values) { return valid != 0 ? values : V{}; }
+  using Values = Sliced<S>;
+
+  // compute(slice), for each slice.
+  template <class Result = Values, class Compute>
+  static BN_INLINE Result each(Compute compute) {
+    if constexpr (kSlices<S> == 2) return {compute(0), compute(1)};
+    if constexpr (kSlices<S> == 1) return {compute(0)};
+  }
+
+  static BN_INLINE Values keep(const Flags<S>& valid, const Values& values) {
+    return each([&](int i) BN_LAMBDA_INLINE { return valid[i] > 0 ? values[i] : V{}; });
+  }
+
+  static BN_INLINE Values deviate(const Values& inputs, const Factors& k) {
+    return each([&](int i) BN_LAMBDA_INLINE {
+      return Formula::prepare(kActivation, inputs[i]) - k[i].center;
+    });
+  }
+
+  BN_INLINE bool has(Operand operand) const {
+    if (kExtras == Extras::kAny) return data_[operand];
+    return operand == kOutput || (operand == kMask && kExtras == Extras::kMask);
+  }
 
   BN_INLINE char* at(Operand operand, Index row, Index column) const {
     const Index size = operand == kMask ? 1 : sizeof(S);
@@ -129,41 +184,49 @@ class Pass {
   }
 
   template <class Extent>
-  BN_INLINE V read(Operand operand, Index row, Index column, Extent extent) const {
-    return load<S>(at(operand, row, column), extent);
+  BN_INLINE Values read(Operand operand, Index row, Index column, Extent extent) const {
+    return load_sliced<S>(at(operand, row, column), extent);
   }
 
-  // Nonzero in the lanes that are inside the tile and not padding.
+  // Positive in the lanes that are inside the tile and not padding.
   template <class Extent>
-  BN_INLINE Integers<T> flags(Index row, Index column, Extent extent) const {
-    Integers<T> inside = Integers<T>{} - 1;
-    if constexpr (std::is_same_v<Extent, Part>) inside = lanes_of<T>(extent);
-    if (!kExtras || !data_[kMask]) return inside;
-    if (one_flag_a_row_) return inside & Integer<T>(*at(kMask, row, 0));
-    return load_flags<T>(at(kMask, row, column), extent);
+  BN_INLINE Flags<S> flags(Index row, Index column, Extent extent) const {
+    if (kExtras == Extras::kMask || (has(kMask) && !one_flag_a_row_)) {
+      return load_flags<S>(at(kMask, row, column), extent);
+    }
+    const Integer<T> flag = !has(kMask) || *at(kMask, row, 0);
+    return each<Flags<S>>([&]([[maybe_unused]] int i) BN_LAMBDA_INLINE {
+      Integers<T> inside = Integers<T>{} - 1;
+      if constexpr (std::is_same_v<Extent, Part>) inside = elements_of<S>(i) < extent.lanes;
+      return inside & flag;
+    });
   }
 
   template <class Extent>
-  BN_INLINE V pre_activation(Index row, Index column, Extent extent, V deviation,
+  BN_INLINE Values pre_activations(Index row, Index column, Extent extent, const Values& deviations,
+                                   const Factors& k) const {
+    const Values normalized =
+        each([&](int i) BN_LAMBDA_INLINE { return Formula::normalize(deviations[i], k[i]); });
+    if (!has(kResidual)) return normalized;
+    const Values residuals = read(kResidual, row, column, extent);
+    return each([&](int i) BN_LAMBDA_INLINE { return normalized[i] + residuals[i]; });
+  }
+
+  // With respect to the normalized values.
+  template <class Extent>
+  BN_INLINE Values gradients(Index row, Index column, Extent extent, const Values& deviations,
                              const Factors& k) const {
-    const V normalized = Formula::normalize(deviation, k);
-    if (!kExtras || !data_[kResidual]) return normalized;
-    return normalized + read(kResidual, row, column, extent);
-  }
-
-  // The gradient with respect to the normalized value.
-  template <class Extent>
-  BN_INLINE V gradient(Index row, Index column, Extent extent, V deviation,
-                       const Factors& k) const {
-    const V grad_output = read(kGradOutput, row, column, extent);
-    if constexpr (kActivation == Activation::kNone) return grad_output;
-    const V z = pre_activation(row, column, extent, deviation, k);
-    return Formula::deactivate(kActivation, z, negative_slope_, grad_output);
+    const Values incoming = read(kGradOutput, row, column, extent);
+    if constexpr (kActivation == Activation::kNone) return incoming;
+    const Values z = pre_activations(row, column, extent, deviations, k);
+    return each([&](int i) BN_LAMBDA_INLINE {
+      return Formula::deactivate(kActivation, z[i], negative_slope_, incoming[i]);
+    });
   }
 
   char* data_[kOperandCount];
   Index row_bytes_[kOperandCount], ahead_bytes_[kOperandCount];
-  bool one_flag_a_row_, streams_;
+  bool one_flag_a_row_, streams_, prefetches_output_;
   T negative_slope_;
 };
 

@@ -12,8 +12,12 @@ constexpr Index kTileRows = 256;
 constexpr Index kPlaneTileVectors = 512;
 // A strip of planes this large stays in the second-level cache, beside its output.
 constexpr Index kPlaneStripBytes = 256 << 10;
-// Rows are folded up to this many vectors, so that their sums do not wait on one another.
-constexpr Index kFoldedVectors = 4;
+// A longer run is a plane, however many samples there are.
+constexpr Index kLongestColumnRun = 256;
+// An output that is staged only to be streamed stays in the first-level cache.
+constexpr Index kStreamedTileBytes = 8 << 10;
+// Rows are folded up to this width, so that their sums do not wait on one another.
+constexpr Index kFoldedColumns = 128;
 // Staged tiles are this wide at most, which leaves them enough rows to transpose well.
 constexpr Index kStagedColumns = 256;
 // Planes with a transposed operand go this many at a time, to use whole cache lines of it.
@@ -42,10 +46,11 @@ bool is_cached(const Problem& problem) {
 // therefore go as columns.
 Layout choose_layout(const Problem& problem, int lanes) {
   if (problem.length <= 1 || problem.channels_last(kInput)) return Layout::kPositionRows;
-  Index longest = 16 * lanes;
+  Index longest = kLongestColumnRun;
   // A strip of long runs would hold too few channels to transpose.
   if (problem.any_channels_last()) longest = 2 * lanes;
-  if (problem.masked()) longest = lanes / 2;
+  // Columns need the mask repeated for each channel.
+  if (problem.masked()) longest = std::min<Index>(longest, 4 * lanes);
   const bool short_runs =
       problem.length < std::clamp<Index>(problem.group_samples, lanes / 2, longest);
   return short_runs ? Layout::kSampleRows : Layout::kPlanes;
@@ -64,9 +69,8 @@ bool relays_gradient(const Problem& problem) {
       problem.channels_last(kGradOutput) != problem.channels_last(kInput)) {
     return true;
   }
-  // A bare ReLU has loops of its own, which are faster still.
-  if (problem.activation == Activation::kRelu && !problem.masked() && !problem.has(kResidual))
-    return false;
+  // A cheap activation by itself has loops of its own, which are faster still.
+  if (!problem.masked() && !problem.has(kResidual)) return false;
   // For a cheap activation, the extra store pays only if it goes to memory that is in cache.
   const bool in_place = problem.operands[kOutput].data == problem.operands[kGradOutput].data;
   return problem.activation != Activation::kNone && (in_place || (!is_half && is_cached(problem)));
@@ -106,10 +110,15 @@ class Tiler {
 
   void choose_staged(Phase& phase) const {
     for (int operand = 0; operand < kOperandCount; ++operand) {
-      if (phase.has(operand) && !walks_in_place(phase.operands[operand], operand == kMask)) {
+      if (!phase.has(operand)) continue;
+      if (!walks_in_place(phase.operands[operand], operand == kMask)) {
         phase.staged |= bit(operand);
+      } else if (!has_evenly_spaced_rows(phase.operands[operand])) {
+        phase.by_sample = true;
       }
     }
+    phase.one_flag_a_row = phase.has(kMask) && !(phase.staged & bit(kMask)) &&
+                           layout_ == Layout::kPositionRows && problem_.channels > 1;
   }
 
   Index strip_channels(bool staged) const {
@@ -136,13 +145,14 @@ class Tiler {
     return std::min(round_up(channels, step), limit / step * step);
   }
 
-  void cut(Phase& phase, Index strip_channels) const {
+  void cut(Phase& phase, Index strip_channels, Index staged_bytes = kStagingBytes) const {
     const Index width = strip_channels * channel_columns();
     phase.fold = strip_channels == problem_.channels ? fold(phase, width) : 1;
     // A tile's budget, in values of one channel.
     Index values = layout_ == Layout::kPlanes ? kPlaneTileVectors * lanes_
                                               : kTileRows * phase.fold * channel_columns();
-    if (phase.staged) values = std::min(values, capacity_ / strip_channels);
+    const int staged_size = phase.staged == bit(kMask) ? 1 : size_of(problem_.dtype);
+    if (phase.staged) values = std::min(values, staged_bytes / staged_size / strip_channels);
     if (only_applies_planes())
       values = std::min(values, std::max(problem_.length, capacity_ / strip_channels));
     phase.length = piece(problem_.length, values);
@@ -151,6 +161,17 @@ class Tiler {
     phase.length_tiles = std::max<Index>(ceil_div(problem_.length, phase.length), 1);
     phase.tiles =
         std::max<Index>(ceil_div(problem_.group_samples, phase.samples), 1) * phase.length_tiles;
+  }
+
+  // Columns can stream only rows that start on a cache line. Others go through a small buffer,
+  // except in half precision, where the arithmetic and not the memory is the limit.
+  void stage_for_streaming(Phase& apply, Index strip_channels) const {
+    const Index size = size_of(problem_.dtype);
+    if (layout_ == Layout::kPlanes || size == 2 || apply.staged || !apply.has(kOutput)) return;
+    const Index strip = strip_channels < problem_.channels ? strip_channels * channel_columns() : 0;
+    if ((row_stride(apply.operands[kOutput]) * apply.fold | strip) * size % kLineBytes == 0) return;
+    apply.staged = bit(kOutput);
+    cut(apply, strip_channels, kStreamedTileBytes);
   }
 
  private:
@@ -184,23 +205,31 @@ class Tiler {
     // Narrow rows with gaps cannot be folded where they lie.
     if (width < lanes_ && row_stride(view) != width) return false;
     if (layout_ == Layout::kSampleRows) return adjacent && view.position_stride == 1;
-    const bool evenly_spaced = problem_.length == 1 || problem_.samples == 1 ||
-                               view.sample_stride == problem_.length * view.position_stride;
-    return evenly_spaced && (adjacent || is_mask);
+    // Rows that are evenly spaced only within a sample take a call of the loops for each sample.
+    const bool repays_a_call = width >= 2 * lanes_ && width * problem_.length >= 32 * lanes_;
+    return (has_evenly_spaced_rows(view) || repays_a_call) && (adjacent || is_mask);
+  }
+
+  bool has_evenly_spaced_rows(const View& view) const {
+    return layout_ != Layout::kPositionRows || problem_.length == 1 || problem_.samples == 1 ||
+           view.sample_stride == problem_.length * view.position_stride;
   }
 
   int fold(const Phase& phase, Index width) const {
-    if (layout_ == Layout::kPlanes) return 1;
+    if (layout_ == Layout::kPlanes || phase.by_sample) return 1;
+    if (phase.one_flag_a_row) return 1;
     for (int operand = 0; operand < kOperandCount; ++operand) {
-      if (!phase.has(operand) || phase.staged & bit(operand)) continue;
-      const bool one_flag_a_row = operand == kMask && problem_.channels > 1;
-      if (one_flag_a_row || row_stride(phase.operands[operand]) != width) return 1;
+      const bool is_home = phase.has(operand) && !(phase.staged & bit(operand));
+      if (is_home && row_stride(phase.operands[operand]) != width) return 1;
     }
-    const Index aligning = lanes_ / std::gcd<Index>(lanes_, width);
-    const Index fold = aligning * ceil_div(kFoldedVectors * lanes_, aligning * width);
-    const Index rows = problem_.group_samples * problem_.length / channel_columns();
     // Spreading the coefficients over a folded row has to be repaid by enough such rows.
-    return fold * width <= kMaxColumns / 2 && rows >= 8 * fold ? int(fold) : 1;
+    const Index rows = problem_.group_samples * problem_.length / channel_columns();
+    const Index most = std::min(rows / 8, kMaxColumns / 2 / width);
+    const Index wide = std::min(ceil_div(kFoldedColumns, width), rows / 32);
+    const Index wanted = std::min(std::max(wide, ceil_div(2 * lanes_, width)), most);
+    const Index aligning = lanes_ / std::gcd<Index>(lanes_, width);
+    if (aligning > most) return int(std::max<Index>(wanted, 1));
+    return int(std::min(round_up(wanted, aligning), most / aligning * aligning));
   }
 
   const Problem& problem_;
@@ -241,7 +270,8 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_b
   tiler.choose_staged(plan.reduce);
   tiler.choose_staged(plan.apply);
 
-  Index strip_channels = tiler.strip_channels(plan.reduce.staged | plan.apply.staged);
+  Index strip_channels =
+      tiler.strip_channels((plan.reduce.staged | plan.apply.staged) & ~bit(kMask));
   tiler.cut(plan.reduce, strip_channels);
   tiler.cut(plan.apply, strip_channels);
   const auto units = [&] { return problem.groups * ceil_div(problem.channels, strip_channels); };
@@ -253,15 +283,23 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_b
   if (plan.reduce.fold == 1 && plan.apply.fold == 1) {
     const Index widest = strip_channels;
     Index strips = ceil_div(problem.channels, widest);
-    while (!shares_evenly(units() * plan.slabs, plan.threads) && strips < 8 * plan.threads) {
+    const auto narrow = [&] {
       strip_channels = tiler.whole_vectors(ceil_div(problem.channels, ++strips), widest);
+    };
+    // Whole strips spare the threads two meetings, which is worth some of their width.
+    if (problem.reduces() && !tiler.shares_rows() && strips >= plan.threads) {
+      for (const Index most = 2 * strips; !shares_evenly(units(), plan.threads) && strips < most;)
+        narrow();
     }
+    while (!shares_evenly(units() * plan.slabs, plan.threads) && strips < 8 * plan.threads)
+      narrow();
   }
   plan.strip_channels = int(strip_channels);
   plan.strips = ceil_div(problem.channels, strip_channels);
   const bool prefers_slabs = plan.threads > 1 && tiler.shares_rows();
   plan.whole_strips = plan.slabs == 1 || (!prefers_slabs && shares_evenly(units(), plan.threads));
   plan.streams_output = outgrows_cache(problem, cache_bytes);
+  if (plan.streams_output) tiler.stage_for_streaming(plan.apply, strip_channels);
   return plan;
 }
 

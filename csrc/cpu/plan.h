@@ -8,6 +8,7 @@
 
 namespace bn::cpu {
 
+constexpr int kLineBytes = 64;
 // The widest tile. Its coefficients and sums stay in the first-level cache.
 constexpr int kMaxColumns = 1024;
 // The most bytes of one operand that are staged at a time.
@@ -28,7 +29,9 @@ struct Phase {
 
   Index samples, length;  // of one tile
   Index length_tiles, tiles;
-  int fold;  // narrow rows are joined this many at a time, to fill the vectors
+  int fold;             // narrow rows are joined this many at a time, to fill the vectors
+  bool one_flag_a_row;  // the mask has no columns
+  bool by_sample;       // the rows of some operand are evenly spaced only within a sample
 
   BN_INLINE bool has(int operand) const { return operands[operand].data != nullptr; }
 };

@@ -11,27 +11,17 @@ struct Axis {
   Index size, from, to;
 };
 
-template <int kHalf, class V, size_t... kLane>
-BN_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {
-  constexpr int kFirst = kHalf * sizeof...(kLane) / 2;
-  return V{(kLane % 2 ? b[kFirst + kLane / 2] : a[kFirst + kLane / 2])...};
-}
-
-// Interleaving the upper half of the rows with the lower, log2(side) times, transposes a square.
-template <class V, int kRows>
+// Each round exchanges one bit of the row's number with the same bit of the lane's.
+template <int kBit = 1, class V, int kRows>
 BN_INLINE void transpose_square(V (&rows)[kRows]) {
-  constexpr auto kLaneNumbers = std::make_index_sequence<kRows>{};
-#pragma GCC unroll 4
-  for (int round = 0; round < __builtin_ctz(kRows); ++round) {
-    V mixed[kRows];
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows / 2; ++i) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[i + kRows / 2], kLaneNumbers);
-      mixed[2 * i + 1] = interleave<1>(rows[i], rows[i + kRows / 2], kLaneNumbers);
-    }
 #pragma GCC unroll 16
-    for (int i = 0; i < kRows; ++i) rows[i] = mixed[i];
+  for (int i = 0; i < kRows; ++i) {
+    if (i & kBit) continue;
+    const V a = rows[i], b = rows[i + kBit];
+    rows[i] = shuffle(a, b, [](int at) { return at & kBit ? kRows + at - kBit : at; });
+    rows[i + kBit] = shuffle(a, b, [](int at) { return at & kBit ? kRows + at : at + kBit; });
   }
+  if constexpr (2 * kBit < kRows) transpose_square<2 * kBit>(rows);
 }
 
 // `across` is adjacent in the source, and `along` in the destination. Halves travel in pairs from
@@ -184,6 +174,15 @@ void copy_axes(const char* from, char* to, Axis inner, Axis middle, Axis outer) 
   for_each_plane(copy_lines<E>);
 }
 
+void stream_run(const char* from, char* to, Index bytes) {
+  Index done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
+  memcpy(to, from, done);
+  for (const Index end = bytes - (bytes - done) % kLineBytes; done < end; done += kVectorBytes) {
+    stream_raw(to + done, load_raw<Words>(from + done, Whole{}), Whole{});
+  }
+  memcpy(to + done, from + done, bytes - done);
+}
+
 // Joins `outer` into `inner` if both sides walk them as one.
 bool join(Axis& inner, Axis& outer) {
   if (outer.from != inner.from * inner.size || outer.to != inner.to * inner.size) return false;
@@ -194,7 +193,7 @@ bool join(Axis& inner, Axis& outer) {
 
 }  // namespace
 
-void copy_block(const View& from, const View& to, Extents extents, int element_size) {
+void copy_block(const View& from, const View& to, Extents extents, int element_size, bool streams) {
   Axis inner{extents.length, from.position_stride, to.position_stride};
   Axis middle{extents.channels, from.channel_stride, to.channel_stride};
   Axis outer{extents.samples, from.sample_stride, to.sample_stride};
@@ -206,6 +205,17 @@ void copy_block(const View& from, const View& to, Extents extents, int element_s
   order(inner, middle);
   join(middle, outer);
   if (join(inner, middle)) exchange(middle, outer);
+  if (streams && inner.from == 1 && inner.to == 1 &&
+      inner.size * element_size >= kStreamedRunBytes) {
+    for (Index i = 0; i < outer.size; ++i) {
+      for (Index j = 0; j < middle.size; ++j) {
+        stream_run(from.data + (i * outer.from + j * middle.from) * element_size,
+                   to.data + (i * outer.to + j * middle.to) * element_size,
+                   inner.size * element_size);
+      }
+    }
+    return;
+  }
   switch (element_size) {
     case 1:
       return copy_axes<uint8_t>(from.data, to.data, inner, middle, outer);

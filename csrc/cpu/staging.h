@@ -9,6 +9,8 @@ struct Extents {
   Index samples, channels, length;
 };
 
-void copy_block(const View& from, const View& to, Extents extents, int element_size);
+// If it `streams`, long runs are written past the caches.
+void copy_block(const View& from, const View& to, Extents extents, int element_size,
+                bool streams = false);
 
 }  // namespace bn::cpu::BN_ISA

@@ -1,4 +1,4 @@
-// Between the types in memory and the vectors that are computed with.
+// Between the vectors in memory and those that are computed with.
 #pragma once
 
 #include "cpu/vector.h"
@@ -7,9 +7,39 @@ namespace bn::cpu::BN_ISA {
 
 using Floats = Vector<float>;
 using Words = Vector<uint32_t>;
-using Halves = Vector<uint16_t, kLanes<float>>;
+using Halves = Vector<uint16_t>;
+// As many as there are Floats.
+using FewHalves = Vector<uint16_t, kLanes<float>>;
 
-BN_INLINE Words extend(Halves halves) {
+// A vector of half precision widens to two slices. Those of bfloat16 are its even and its odd
+// elements, so that nothing moves between lanes.
+template <class S>
+constexpr int kSlices = sizeof(Compute<S>) / sizeof(S);
+template <class S>
+constexpr bool kAlternates = std::is_same_v<S, BFloat16>;
+
+template <class S, class V = Vector<Compute<S>>>
+struct Sliced {
+  V slices[kSlices<S>];
+
+  BN_INLINE V& operator[](int slice) { return slices[slice]; }
+  BN_INLINE const V& operator[](int slice) const { return slices[slice]; }
+};
+
+template <class S>
+using Flags = Sliced<S, Integers<Compute<S>>>;
+
+template <class T, class Extent = Whole>
+BN_INLINE Vector<T> load(const T* from, Extent extent = {}) {
+  return load_raw<Vector<T>>(from, extent);
+}
+
+template <class T>
+BN_INLINE void store(T* to, Vector<T> values) {
+  store_raw(to, values, Whole{});
+}
+
+BN_INLINE Words extend(FewHalves halves) {
 #if defined(__AVX512F__)
   return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
 #elif defined(__AVX2__)
@@ -19,9 +49,22 @@ BN_INLINE Words extend(Halves halves) {
 #endif
 }
 
-BN_INLINE Halves truncate(Words words) { return __builtin_convertvector(words, Halves); }
+template <class T>
+BN_INLINE Integers<T> extend_bytes(Vector<uint8_t, kLanes<T>> bytes) {
+#if defined(__AVX2__)
+  __m128i low{};
+  memcpy(&low, &bytes, sizeof bytes);
+#if defined(__AVX512F__)
+  return Integers<T>(sizeof(T) == 4 ? _mm512_cvtepu8_epi32(low) : _mm512_cvtepu8_epi64(low));
+#else
+  return Integers<T>(sizeof(T) == 4 ? _mm256_cvtepu8_epi32(low) : _mm256_cvtepu8_epi64(low));
+#endif
+#else
+  return __builtin_convertvector(bytes, Integers<T>);
+#endif
+}
 
-BN_INLINE Floats from_float16(Halves halves) {
+BN_INLINE Floats from_float16(FewHalves halves) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(__m256i(halves));
 #elif defined(__AVX2__)
@@ -33,115 +76,130 @@ BN_INLINE Floats from_float16(Halves halves) {
 #endif
 }
 
-BN_INLINE Halves to_float16(Floats values) {
+BN_INLINE Halves to_float16(Floats first, Floats second) {
 #if defined(__AVX512F__)
-  return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  const __m512i start = _mm512_castsi256_si512(_mm512_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+  return Halves(_mm512_inserti64x4(start, _mm512_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT), 1));
 #elif defined(__AVX2__)
-  return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  return Halves(_mm256_set_m128i(_mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT),
+                                 _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT)));
 #elif defined(__aarch64__)
-  return Halves(vcvt_f16_f32(float32x4_t(values)));
+  return Halves(vcvt_high_f16_f32(vcvt_f16_f32(first), second));
 #else
-  return truncate(float_to_float16<Words>(values));
+  const FewHalves both[] = {__builtin_convertvector(float_to_float16<Words>(first), FewHalves),
+                            __builtin_convertvector(float_to_float16<Words>(second), FewHalves)};
+  return load_raw<Halves>(both, Whole{});
 #endif
 }
 
-BN_INLINE Floats from_bfloat16(Halves halves) {
-#if defined(__AVX512F__)
-  const auto order = __m512i(Words(lane_numbers<int32_t>(std::make_index_sequence<16>{})) << 16);
-  return Floats(
-      _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, order, _mm512_castsi256_si512(__m256i(halves))));
+// The lower half of each of the first words, below the upper half of the second.
+BN_INLINE Halves join_halves(Words lower, Words upper) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Halves(_mm256_blend_epi16(__m256i(lower), __m256i(upper), 0xaa));
 #else
-  return Floats(extend(halves) << 16);
+  return Halves((lower & 0xffffu) | (upper & 0xffff0000u));
 #endif
 }
 
-// Two vectors as one of half precision. For bfloat16, the average finds the carry out of the lower
-// halves, ties to even. A computed NaN has a mantissa bit set in its upper half, and the saturation
-// and the maximum keep a carry from wrapping that around.
+// Rounds half up, then clears the last bit where that was a tie. The addition would wrap a NaN with
+// every mantissa bit set, so the loops must get none: see `without_payload`.
+BN_INLINE Halves to_bfloat16(Floats even, Floats odd) {
+  const Words first = Words(even) + 0x8000u, second = Words(odd) + 0x8000u;
+  const Halves kept = join_halves(first >> 16, second), cut = join_halves(first, second << 16);
 #if defined(__AVX512F__)
-template <class S>
-BN_INLINE __m512i narrow_pair(Floats first, Floats second) {
-  if constexpr (std::is_same_v<S, Float16>) {
-    const __m512i start = _mm512_castsi256_si512(__m256i(to_float16(first)));
-    return _mm512_inserti64x4(start, __m256i(to_float16(second)), 1);
-  }
-  const auto even = lane_numbers<uint16_t>(std::make_index_sequence<32>{}) * 2;
-  const __m512i lower = _mm512_permutex2var_epi16(__m512i(first), __m512i(even), __m512i(second));
-  const __m512i upper =
-      _mm512_permutex2var_epi16(__m512i(first), __m512i(even + 1), __m512i(second));
-  const auto tie = __m512i((Vector<uint16_t>(upper) & 1) | 0x7ffe);
-  const __m512i carry = _mm512_srli_epi16(_mm512_avg_epu16(lower, tie), 15);
-  return _mm512_max_epu16(_mm512_adds_epi16(upper, carry), upper);
-}
+  return kept & ~Halves(_mm512_subs_epu16(_mm512_set1_epi16(1), __m512i(cut)));
 #elif defined(__AVX2__)
-template <class S>
-BN_INLINE __m256i narrow_pair(Floats first, Floats second) {
-  if constexpr (std::is_same_v<S, Float16>) {
-    return _mm256_set_m128i(__m128i(to_float16(second)), __m128i(to_float16(first)));
-  }
-  const __m256i apart = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-  const __m256i a = _mm256_shuffle_epi8(__m256i(first), apart);
-  const __m256i b = _mm256_shuffle_epi8(__m256i(second), apart);
-  const __m256i lower = _mm256_unpacklo_epi64(a, b), upper = _mm256_unpackhi_epi64(a, b);
-  const auto tie = __m256i((Vector<uint16_t>(upper) & 1) | 0x7ffe);
-  const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(lower, tie), 15);
-  const __m256i rounded = _mm256_max_epu16(_mm256_adds_epi16(upper, carry), upper);
-  return _mm256_permute4x64_epi64(rounded, 0b11011000);
-}
-#endif
-
-BN_INLINE Halves to_bfloat16(Floats values) {
-#if defined(__AVX2__)
-  const auto twice = narrow_pair<BFloat16>(values, values);
-  return load_raw<Halves>(&twice, Whole{});
+  return kept & ~Halves(_mm256_subs_epu16(_mm256_set1_epi16(1), __m256i(cut)));
 #else
-  return truncate(float_to_bfloat16<Words>(values));
+  return kept & ~(Halves(cut == 0) & 1);
 #endif
 }
 
-// Loads elements stored as S into the compute type.
-template <class S, class Extent = Whole>
-BN_INLINE Vector<Compute<S>> load(const void* from, Extent extent = {}) {
-  if constexpr (std::is_same_v<S, Float16>) {
-    return from_float16(load_raw<Halves>(from, extent));
-  } else if constexpr (std::is_same_v<S, BFloat16>) {
-    return from_bfloat16(load_raw<Halves>(from, extent));
+// Arithmetic passes a NaN's bits on. Those of bfloat16 input, and new ones, are safe to round.
+template <class V>
+BN_INLINE V without_payload(V values) {
+  return values == values ? values : V{} + NAN;
+}
+
+// Calls `widen` for each half of a vector. A whole one is read in halves, which saves the split.
+template <class V, class Half, class Extent, class Widen>
+BN_INLINE void load_in_halves(const char* from, Extent extent, Widen widen) {
+  if constexpr (std::is_same_v<Extent, Whole>) {
+    for (int i = 0; i < 2; ++i) widen(i, load_raw<Half>(from + i * sizeof(Half), extent));
   } else {
-    return load_raw<Vector<S>>(from, extent);
+    const V both = load_raw<V>(from, extent);
+    load_in_halves<V, Half>(reinterpret_cast<const char*>(&both), Whole{}, widen);
   }
 }
 
-template <class S, class Extent = Whole>
-BN_INLINE void store(void* to, Vector<Compute<S>> values, Extent extent = {}) {
-  if constexpr (std::is_same_v<S, Float16>) {
-    store_raw(to, to_float16(values), extent);
-  } else if constexpr (std::is_same_v<S, BFloat16>) {
-    store_raw(to, to_bfloat16(values), extent);
+template <class S, class Extent>
+BN_INLINE Sliced<S> load_sliced(const char* from, Extent extent) {
+  Sliced<S> values;
+  if constexpr (kAlternates<S>) {
+    const Words pairs = Words(load_raw<Halves>(from, extent));
+    values = {Floats(pairs << 16), Floats(pairs & 0xffff0000u)};
+  } else if constexpr (kSlices<S> == 2) {
+    load_in_halves<Halves, FewHalves>(
+        from, extent, [&](int i, auto half) BN_LAMBDA_INLINE { values[i] = from_float16(half); });
   } else {
-    store_raw(to, values, extent);
+    values[0] = load_raw<Vector<S>>(from, extent);
+  }
+  return values;
+}
+
+// Loads one byte for each element of a vector of S.
+template <class S, class Extent>
+BN_INLINE Flags<S> load_flags(const char* from, Extent extent) {
+  using T = Compute<S>;
+  using Bytes = Vector<uint8_t, kLanes<S>>;
+  Flags<S> flags;
+  if constexpr (kAlternates<S>) {
+    const auto pairs = Integers<T>(extend(FewHalves(load_raw<Bytes>(from, extent))));
+    flags = {pairs & 0xff, pairs & 0xff00};
+  } else if constexpr (kSlices<S> == 2) {
+    load_in_halves<Bytes, Vector<uint8_t, kLanes<T>>>(
+        from, extent, [&](int i, auto half) BN_LAMBDA_INLINE { flags[i] = extend_bytes<T>(half); });
+  } else {
+    flags[0] = extend_bytes<T>(load_raw<Bytes>(from, extent));
+  }
+  return flags;
+}
+
+// Which element of a vector of S each lane of a slice holds.
+template <class S>
+BN_INLINE Integers<Compute<S>> elements_of(int slice) {
+  const auto lanes = lane_numbers<Integer<Compute<S>>>();
+  return kAlternates<S> ? 2 * lanes + slice : lanes + slice * kLanes<Compute<S>>;
+}
+
+template <class S, class Extent>
+BN_INLINE void store_sliced(char* to, const Sliced<S>& values, Extent extent, bool streams) {
+  const auto write = [&](auto narrow) BN_LAMBDA_INLINE {
+    if (__builtin_expect(streams, 0)) return stream_raw(to, narrow, extent);
+    store_raw(to, narrow, extent);
+  };
+  if constexpr (kAlternates<S>) {
+    write(to_bfloat16(values[0], values[1]));
+  } else if constexpr (kSlices<S> == 2) {
+    write(to_float16(values[0], values[1]));
+  } else {
+    write(values[0]);
   }
 }
 
-// Stores the vectors of one step of `for_each_step`. If it `streams`, `to` is aligned to a vector.
-template <class S, int kCount, class Extent>
-BN_INLINE void store_step(char* to, const Vector<Compute<S>> (&values)[kCount], Extent extent,
-                          [[maybe_unused]] bool streams) {
-#if defined(__AVX2__)
-  // Memory takes a whole vector as quickly as half of one.
-  if constexpr (kCount == 2 && sizeof(S) == 2) {
-    const auto pair = narrow_pair<S>(values[0], values[1]);
-    return streams ? stream_raw(to, pair) : store_raw(to, pair, Whole{});
+// Puts one number for each column into the order of bfloat16's slices, or back.
+template <bool kToSlices, class T>
+BN_INLINE void reorder_columns(T* columns, int count) {
+  for (T* block = columns; block < columns + count; block += 2 * kLanes<T>) {
+    const Vector<T> first = load(block), second = load(block + kLanes<T>);
+    const auto source = [](int at) {
+      const int slice = at / kLanes<T>, lane = at % kLanes<T>;
+      return kToSlices ? 2 * lane + slice : at / 2 + at % 2 * kLanes<T>;
+    };
+    store(block, shuffle(first, second, source));
+    store(block + kLanes<T>,
+          shuffle(first, second, [&](int at) { return source(at + kLanes<T>); }));
   }
-  if constexpr (sizeof(S) > 2 && std::is_same_v<Extent, Whole>) {
-    if (streams) {
-      for (int i = 0; i < kCount; ++i) stream_raw(to + i * kVectorBytes, values[i]);
-      return;
-    }
-  }
-#endif
-  for (int i = 0; i < kCount; ++i)
-    store<S>(to + i * kLanes<Compute<S>> * sizeof(S), values[i], extent);
 }
 
 }  // namespace bn::cpu::BN_ISA

@@ -24,7 +24,7 @@ struct Tile {
 constexpr int kReduceRows = 4, kApplyRows = 2;
 
 // Room for a whole vector at the last column. It also keeps the arrays off each other's cache sets.
-constexpr int kColumnSlots = kMaxColumns + 16;
+constexpr int kColumnSlots = kMaxColumns + 48;
 
 // One entry for each column, or in planes for each channel.
 template <class T>

@@ -33,9 +33,17 @@ class TileCursor {
   // Takes the first `count` coefficients of each channel, for the tiles that follow.
   void use(const TileCoefficients<T>& coefficients, int count) {
     coefficients_ = &coefficients;
-    if (folded_width_ == strip_.size) return;
+    const bool is_bfloat16 = problem_.dtype == Dtype::kBFloat16;
+    if (folded_width_ == strip_.size && !is_bfloat16) return;
     coefficients_ = &spread_;
-    for (int k = 0; k < count; ++k) spread(coefficients[k], spread_[k]);
+    for (int k = 0; k < count; ++k) {
+      T* columns = spread_[k];
+      spread(coefficients[k], columns);
+      if (!is_bfloat16) continue;
+      for (int j = 0; j < folded_width_; j += kLanes<T>)
+        store(columns + j, without_payload(load(columns + j)));
+      if (alternates()) reorder_columns<true>(columns, folded_width_);
+    }
   }
 
   // Moves to a tile and stages its inputs. Returns false if it lies beyond the strip's group.
@@ -72,15 +80,21 @@ class TileCursor {
   }
 
   void apply() {
-    for_each_folded(tile_, [&](const Tile& part) { loops_.apply(part, *coefficients_); });
+    for_each_part(tile_, [&](const Tile& part) { loops_.apply(part, *coefficients_); });
     write_back();
   }
 
  private:
   void write_back() {
     for (int operand = kOutput; operand < kOperandCount; ++operand) {
-      if (is_staged(operand)) copy_block(buffer(operand), home(operand), extents_, size(operand));
+      if (!is_staged(operand)) continue;
+      const bool streams = plan_.streams_output && operand == kOutput && phase_ == &plan_.apply;
+      copy_block(buffer(operand), home(operand), extents_, size(operand), streams);
     }
+  }
+
+  bool alternates() const {
+    return problem_.dtype == Dtype::kBFloat16 && layout_ != Layout::kPlanes;
   }
 
   bool is_staged(int operand) const { return phase_->staged >> operand & 1; }
@@ -104,30 +118,34 @@ class TileCursor {
 
   void describe_tile() {
     const bool by_position = layout_ == Layout::kPositionRows;
-    tile_ = {};
     tile_.rows = by_position ? extents_.samples * extents_.length : extents_.samples;
     tile_.width = layout_ == Layout::kPlanes ? extents_.length : strip_.size * channel_columns_;
     tile_.channels = strip_.size;
-    tile_.one_flag_a_row = by_position && !is_staged(kMask) && problem_.channels > 1;
+    tile_.one_flag_a_row = phase_->one_flag_a_row;
     tile_.negative_slope = problem_.negative_slope;
     for (int operand = 0; operand < kOperandCount; ++operand) {
-      if (!phase_->has(operand)) continue;
-      const View view = is_staged(operand) ? buffer(operand) : home(operand);
+      const bool is_home = phase_->has(operand) && !is_staged(operand);
+      const View view = is_home ? home(operand) : is_staged(operand) ? buffer(operand) : View{};
       const Index row =
           by_position && problem_.length > 1 ? view.position_stride : view.sample_stride;
       tile_.data[operand] = view.data;
       tile_.row_bytes[operand] = row * size(operand);
       tile_.channel_bytes[operand] = view.channel_stride * size(operand);
-      if (!is_staged(operand)) tile_.ahead_bytes[operand] = ahead_bytes(operand);
+      sample_bytes_[operand] = view.sample_stride * size(operand);
+      tile_.ahead_bytes[operand] = is_home && operand != kMask ? ahead_bytes(operand) : 0;
     }
-    tile_.streams = plan_.streams_output && phase_->has(kOutput) && !is_staged(kOutput) &&
-                    has_aligned_rows(kOutput);
+    tile_.streams =
+        plan_.streams_output && phase_->has(kOutput) && !is_staged(kOutput) && can_stream();
   }
 
-  bool has_aligned_rows(int operand) const {
-    const Index channel = layout_ == Layout::kPlanes ? tile_.channel_bytes[operand] : 0;
-    const auto start = reinterpret_cast<Index>(tile_.data[operand]);
-    return (start | tile_.row_bytes[operand] * phase_->fold | channel) % kLineBytes == 0;
+  // Planes find the whole cache lines of each run themselves. Columns need rows that start on one.
+  bool can_stream() const {
+    const auto start = reinterpret_cast<Index>(tile_.data[kOutput]);
+    if (layout_ == Layout::kPlanes) {
+      return start % size(kOutput) == 0 && tile_.width * size(kOutput) >= kStreamedRunBytes;
+    }
+    const Index sample = phase_->by_sample ? sample_bytes_[kOutput] : 0;
+    return (start | tile_.row_bytes[kOutput] * phase_->fold | sample) % kLineBytes == 0;
   }
 
   // How far to prefetch: to the element that the loops reach kAheadBytes later.
@@ -138,6 +156,9 @@ class TileCursor {
     if (run >= 4 * kAheadBytes) return ahead;
     const Index row = tile_.row_bytes[operand], channel = tile_.channel_bytes[operand];
     const bool reducing = phase_ == &plan_.reduce;
+    if (phase_->by_sample && extents_.length * run <= 4 * ahead) {
+      return ceil_div(ahead, extents_.length * run) * sample_bytes_[operand];
+    }
     if (layout_ != Layout::kPlanes) {
       return larger<Index>(ceil_div(ahead, run), reducing ? kReduceRows : kApplyRows) * row;
     }
@@ -147,12 +168,23 @@ class TileCursor {
     return ceil_div(ahead, inner) * (reducing ? channel : row);
   }
 
-  // Presents a tile as its whole folded rows, then what is left as one shorter row.
+  // Presents a tile as evenly spaced rows: sample by sample, or as its whole folded rows and then
+  // what is left as one shorter row.
   template <class Body>
-  void for_each_folded(const Tile& tile, Body body) const {
+  void for_each_part(const Tile& tile, Body body) const {
     const int fold = phase_->fold;
-    if (fold == 1) return body(tile);
+    if (fold == 1 && !phase_->by_sample) return body(tile);
     Tile part = tile;
+    if (phase_->by_sample) {
+      for (Index first = 0; first < tile.rows; first += extents_.length) {
+        part.rows = smaller(extents_.length, tile.rows - first);
+        body(part);
+        for (int operand = 0; operand < kOperandCount; ++operand) {
+          part.data[operand] += sample_bytes_[operand];
+        }
+      }
+      return;
+    }
     part.rows = tile.rows / fold;
     part.width = folded_width_;
     for (Index& bytes : part.row_bytes) bytes *= fold;
@@ -168,11 +200,11 @@ class TileCursor {
 
   void reduce(const Tile& tile, StripTotals& totals) {
     const bool counts = problem_.masked() && !problem_.backward;
-    const size_t bytes = round_up(folded_width_, kLanes<T>) * sizeof(T);
+    const size_t bytes = round_up(folded_width_, 2 * kLanes<T>) * sizeof(T);
     if (counts) memset(sums_.count, 0, bytes);
     memset(sums_.terms, 0, bytes);
     memset(sums_.products, 0, bytes);
-    for_each_folded(tile, [&](const Tile& part) { loops_.reduce(part, *coefficients_, sums_); });
+    for_each_part(tile, [&](const Tile& part) { loops_.reduce(part, *coefficients_, sums_); });
     if (counts) {
       gather(sums_.count, totals.rows[kCountRow]);
     } else {
@@ -192,7 +224,7 @@ class TileCursor {
       // Whole vectors overshoot into the next channel, which then overwrites them.
       for (int i = 0; i < strip_.size; ++i) {
         for (int j = 0; j < run; j += kLanes<T>)
-          store<T>(columns + i * run + j, broadcast(channels[i]));
+          store(columns + i * run + j, broadcast(channels[i]));
       }
     }
     for (int filled = width; filled < folded_width_; filled *= 2) {
@@ -201,7 +233,8 @@ class TileCursor {
   }
 
   // Adds up the columns of each channel in double, where so many terms cannot overflow.
-  void gather(const T* columns, double* channels) {
+  void gather(T* columns, double* channels) {
+    if (alternates()) reorder_columns<false>(columns, folded_width_);
     const int size = strip_.size, run = channel_columns_, width = size * run;
     double* wide = run == 1 ? channels : wide_;
     for (int j = 0, count = folded_width_; j < count; ++j) wide[j] = columns[j];
@@ -220,7 +253,7 @@ class TileCursor {
     for (int i = 0; i < size; ++i) {
       Vector<double> sum{};
       for_each_vector<double>(0, run, [&](Index j, auto extent) BN_LAMBDA_INLINE {
-        sum += load<double>(wide + i * run + j, extent);
+        sum += load(wide + i * run + j, extent);
       });
       channels[i] = sum_lanes<double>(sum);
     }
@@ -240,6 +273,7 @@ class TileCursor {
   Index first_sample_, first_position_;
   Extents extents_;
   Tile tile_;
+  Index sample_bytes_[kOperandCount];
 
   alignas(64) TileCoefficients<T> spread_;
   alignas(64) TileSums<T> sums_;

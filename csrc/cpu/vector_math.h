@@ -30,37 +30,18 @@ struct VectorMath {
 #endif
   }
 
-  // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Results beyond the normal range are 0 or infinity.
+  // exp(x) = 2^n exp(r). Results beyond the normal range are 0 or infinity.
   static BN_INLINE V exp(V x) {
-#if defined(__AVX512F__)
     if constexpr (kSingle) {
-      // These two instructions split off the integer part and put it back, whatever its size.
-      const V power = x * float(M_LOG2E), fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF);
-      // A minimax fit of 2^fraction, with a relative error below 1e-7.
-      V series = broadcast(0.00186713057f);
-      for (const float next : {0.00901702925f, 0.0557999139f, 0.24016445f, 0.693151312f, 1.0f}) {
-        series = mul_add(series, fraction, broadcast(next));
-      }
-      return _mm512_scalef_ps(series, power);
+      return exp2(x * float(M_LOG2E));
+    } else {
+      // ln(2) in two parts, the first so short that its product with n is exact.
+      constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 1.9082149292705877e-10;
+      x = clamp(x, -kExponentBias * M_LN2, (kExponentBias + 1) * M_LN2);
+      const V rounded = mul_add(x, broadcast(M_LOG2E), broadcast(kRounder)), n = rounded - kRounder;
+      const V r = mul_add(n, broadcast(-kLn2Low), mul_add(n, broadcast(-kLn2High), x));
+      return exp_series<0>(r, 1) * power_of_two(rounded);
     }
-#endif
-    constexpr int kMantissaBits = kSingle ? 23 : 52;
-    constexpr int kExponentBias = kSingle ? 127 : 1023;
-    constexpr T kLn2 = T(0.6931471805599453094);
-    // ln(2) in two parts, the first so short that its product with n is exact.
-    constexpr T kLn2High = kSingle ? T(0x1.62ep-1) : T(0x1.62e42feep-1);
-    constexpr T kLn2Low = kSingle ? T(3.194618494530942e-5) : T(1.9082149292705877e-10);
-    // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
-    constexpr T kRounder = T(3ull << (kMantissaBits - 1)) + kExponentBias;
-    const V lowest = broadcast(-kExponentBias * kLn2);
-    const V highest = broadcast((kExponentBias + 1) * kLn2);
-    x = lowest > x ? lowest : x;
-    x = highest < x ? highest : x;
-    const V rounded = mul_add(x, broadcast(1 / kLn2), broadcast(kRounder));
-    const V n = rounded - kRounder;
-    const V r = mul_add(n, broadcast(-kLn2Low), mul_add(n, broadcast(-kLn2High), x));
-    using Bits = Vector<std::make_unsigned_t<Integer<T>>>;
-    return exp_series<0>(r, 1) * V(Bits(rounded) << kMantissaBits);
   }
 
   static BN_INLINE V reciprocal(V x) { return T(1) / x; }
@@ -71,10 +52,53 @@ struct VectorMath {
   }
 
  private:
-  // The Taylor series from the term of degree kDegree on, to the precision of T.
+  static constexpr int kMantissaBits = kSingle ? 23 : 52;
+  static constexpr int kExponentBias = kSingle ? 127 : 1023;
+  // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+  static constexpr T kRounder = T(3ull << (kMantissaBits - 1)) + kExponentBias;
+
+  static BN_INLINE V power_of_two(V rounded) {
+    return V(Vector<std::make_unsigned_t<Integer<T>>>(rounded) << kMantissaBits);
+  }
+
+  // A NaN stays one.
+  static BN_INLINE V clamp(V x, T lowest, T highest) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (kSingle)
+      return _mm256_min_ps(broadcast(highest), _mm256_max_ps(broadcast(lowest), x));
+#endif
+    x = lowest > x ? broadcast(lowest) : x;
+    return highest < x ? broadcast(highest) : x;
+  }
+
+  // Both polynomials are minimax fits of 2^fraction, with a relative error below 1e-7.
+  static BN_INLINE V exp2(V power) {
+#if defined(__AVX512F__)
+    // These two instructions split off the integer part and put it back, whatever its size.
+    const V fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF);
+    V series = broadcast(0.00186713057f);
+    for (const float next : {0.00901702925f, 0.0557999139f, 0.24016445f, 0.693151312f, 1.0f}) {
+      series = mul_add(series, fraction, broadcast(next));
+    }
+    return _mm512_scalef_ps(series, power);
+#else
+    power = clamp(power, -kExponentBias, kExponentBias + 1);
+    const V rounded = power + kRounder, fraction = power - (rounded - kRounder);
+    // In pairs of terms, since the loop waits on the length of this chain and not on its count.
+    const auto pair = [&](float lower, float upper) BN_LAMBDA_INLINE {
+      return mul_add(fraction, broadcast(upper), broadcast(lower));
+    };
+    const V square = fraction * fraction;
+    const V higher =
+        mul_add(pair(0.00967151277f, 0.00132647273f), square, pair(0.240222421f, 0.0555073374f));
+    return mul_add(higher, square, pair(1.0f, 0.693146978f)) * power_of_two(rounded);
+#endif
+  }
+
+  // The Taylor series from the term of degree kDegree on, to double precision.
   template <int kDegree>
   static BN_INLINE V exp_series(V r, double coefficient) {
-    if constexpr (kDegree == (kSingle ? 6 : 12)) {
+    if constexpr (kDegree == 12) {
       return broadcast(T(coefficient));
     } else {
       const V higher = exp_series<kDegree + 1>(r, coefficient / (kDegree + 1));
