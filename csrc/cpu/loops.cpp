@@ -27,12 +27,12 @@ BN_INLINE auto of_channel(const TileCoefficients<T>& k, int channel) {
 }
 
 // Calls body(first, count) for each block of kBlock rows. If P unrolls, the count is a constant,
-// and what is left over goes one row at a time.
+// and what is left over goes one row at a time, as do all rows if asked for `singly`.
 template <class P, int kBlock, class Body>
-BN_INLINE void for_each_block(Index total, Body body) {
+BN_INLINE void for_each_block(Index total, bool singly, Body body) {
   Index first = 0;
   if constexpr (P::kUnrolls) {
-    for (; first + kBlock <= total; first += kBlock) body(first, Count<kBlock>{});
+    for (; !singly && first + kBlock <= total; first += kBlock) body(first, Count<kBlock>{});
     for (; first < total; ++first) body(first, Count<1>{});
   } else {
     for (; first < total; first += kBlock) body(first, int(smaller<Index>(kBlock, total - first)));
@@ -56,7 +56,7 @@ template <class P, class T = typename P::T, class S = typename P::Storage>
 void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
   const P pass(tile);
   const Index width = tile.width;
-  for_each_block<P, kReduceRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+  for_each_block<P, kReduceRows>(tile.rows, false, [&](Index row, auto rows) BN_LAMBDA_INLINE {
     for_each_step<S, P::kStep>(0, width, [&](Index first, auto extent, auto n) BN_LAMBDA_INLINE {
       using Extent = decltype(extent);
       repeat<Extent>(n, [&](int vector) BN_LAMBDA_INLINE {
@@ -85,7 +85,10 @@ template <class P, class T = typename P::T, class S = typename P::Storage>
 void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const P pass(tile);
   const Index width = tile.width;
-  for_each_block<P, kApplyRows>(tile.rows, [&](Index row, auto rows) BN_LAMBDA_INLINE {
+  // Memory takes one unbroken stream quickest. That pays where a step writes a whole cache line.
+  const bool singly = tile.streams && P::kStep * kVectorBytes == kLineBytes &&
+                      tile.row_bytes[kOutput] == width * Index(sizeof(S));
+  for_each_block<P, kApplyRows>(tile.rows, singly, [&](Index row, auto rows) BN_LAMBDA_INLINE {
     for_each_step<S, P::kStep>(0, width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
       typename P::Factors k[n];
       for (int i = 0; i < n; ++i) k[i] = of_columns<P>(coefficients, column + i * kLanes<S>);
