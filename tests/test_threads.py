@@ -4,6 +4,8 @@ import concurrent.futures
 import csv
 import platform
 import subprocess
+import sys
+import sysconfig
 
 import pytest
 import torch
@@ -46,6 +48,24 @@ def test_calls_from_several_python_threads(path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool, on_kernels():
         found = list(pool.map(lambda job: step_bits(*job), jobs * 10))
     assert_identical(found, expected * 10)
+
+
+def test_a_layer_may_be_changed_while_other_threads_call_it():
+    layer, input = bn_ext.BatchNorm1d(8).eval(), torch.randn(4, 8)
+    expected = layer(input)
+
+    def call_and_change(_):
+        layer.weight, layer.eps = torch.nn.Parameter(torch.ones(8)), float("1e-5")
+        return layer(input)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool, on_kernels(5000):
+        assert all(map(expected.equal, pool.map(call_and_change, range(5000))))
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free threading")
+def test_the_import_leaves_the_gil_off():
+    program = "import sys, bn_ext; sys.exit(sys._is_gil_enabled())"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def large_shapes(root):

@@ -2,6 +2,8 @@
 // card at once, so it waits for other kernels in flight, and could deadlock behind an NCCL receive.
 #pragma once
 
+#include <pybind11/gil_safe_call_once.h>
+
 #include <cstdlib>
 #include <string>
 
@@ -11,11 +13,11 @@ namespace bn::binding {
 
 inline bool is_distributed() {
   // A torch that was built without distributed support has no such function.
-  static py::handle is_initialized;
-  if (!is_initialized) {
-    const py::module_ distributed = py::module_::import("torch.distributed");
-    is_initialized = py::getattr(distributed, "is_initialized", py::none()).release();
-  }
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> storage;
+  const auto find = [] {
+    return py::getattr(py::module_::import("torch.distributed"), "is_initialized", py::none());
+  };
+  const py::object& is_initialized = storage.call_once_and_store_result(find).get_stored();
   return !is_initialized.is_none() && is_initialized().cast<bool>();
 }
 

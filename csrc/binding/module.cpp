@@ -31,7 +31,11 @@ py::tuple tuple_of(std::initializer_list<const char*> names) {
 
 }  // namespace
 
+#ifdef BN_NEEDS_GIL
 PYBIND11_MODULE(_C, module) {
+#else
+PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
+#endif
   load_torch_api();
   py::register_local_exception<Refusal>(module, "Refusal", PyExc_ValueError);
 #define BN_FIELD_NAME(field, name) name,

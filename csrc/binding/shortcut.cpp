@@ -28,20 +28,27 @@ class LayerState {
   // `registry` names the dictionary in which nn.Module keeps this attribute, if it keeps it apart.
   py::object get(handle name, handle registry = {}) const {
     if (!is_overridden(name)) {
-      handle found = find(own_, name);
+      py::object found = find(own_, name);
       if (!found && registry && !is_overridden(BN_STRING("__getattr__"))) {
         found = find(find(own_, registry), name);
       }
-      if (found) return py::reinterpret_borrow<py::object>(found);
+      if (found) return found;
     }
     return attribute(layer_, name);
   }
 
  private:
   // FSDP wraps the dictionaries, and a wrapper may answer otherwise than its contents.
-  static handle find(handle dictionary, handle name) {
+  static py::object find(handle dictionary, handle name) {
     if (!dictionary || !PyDict_CheckExact(dictionary.ptr())) return {};
-    return PyDict_GetItem(dictionary.ptr(), name.ptr());
+#ifdef Py_GIL_DISABLED
+    // Another thread could free a borrowed entry.
+    PyObject* entry = nullptr;
+    if (PyDict_GetItemRef(dictionary.ptr(), name.ptr(), &entry) < 0) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(entry);
+#else
+    return py::reinterpret_borrow<py::object>(PyDict_GetItem(dictionary.ptr(), name.ptr()));
+#endif
   }
 
   // As by a property of a subclass.

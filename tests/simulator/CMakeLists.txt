@@ -30,6 +30,8 @@ endfunction()
 add_binding(devices.cpp)
 target_sources(_C PRIVATE ${BN_CUDA_SOURCES} sectors.cpp)
 simulate(_C ${BN_SANITIZER})
+# The simulated card has no lock of its own.
+target_compile_definitions(_C PRIVATE BN_NEEDS_GIL)
 
 foreach(sanitizer none address thread)
   add_executable(faults_${sanitizer} faults.cpp)
