@@ -51,8 +51,13 @@ bool train_one_step(Shape shape, bool extras) {
 
   int64_t counter = 0;
   problem.operands[kOutput] = view(output);
-  problem.running = {
-      {bytes(mean), 1}, {bytes(variance), 1}, Dtype::kFloat32, &counter, 0.1, extras, true, false};
+  problem.running.mean = {bytes(mean), 1};
+  problem.running.variance = {bytes(variance), 1};
+  problem.running.dtype = Dtype::kFloat32;
+  problem.running.counter = &counter;
+  problem.running.momentum = 0.1;
+  problem.running.cumulative = extras;
+  problem.running.update = true;
   cuda::run(problem, context);
 
   backward.backward = true;
