@@ -27,7 +27,7 @@ def _draw_memory(results: dict[str, Any], path: Path) -> None:
         )
         axes.barh(names, 1, color="#e6e6e6")
         axes.bar_label(axes.barh(names, shares, color="#7fb2e5"), fmt="%.2f", padding=3, fontsize=8)
-        axes.set(xlim=(0, 1.05), xlabel="under save_memory(), as a share of stock's")
+        axes.set(xlim=(0, 1.05), xlabel="share of stock's")
         axes.set_title(title, fontsize=10)
         axes.margins(y=0.02)
     panels[0].invert_yaxis()

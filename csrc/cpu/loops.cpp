@@ -4,11 +4,11 @@
 namespace bn::cpu::BN_ISA {
 namespace {
 
-// read(coefficient, slice) gives each of them.
+// read(coefficient, strand) gives each of them.
 template <class P, class Read>
 BN_INLINE typename P::Factors factors(Read read) {
   typename P::Factors k;
-  for (int i = 0; i < kSlices<typename P::Storage>; ++i) {
+  for (int i = 0; i < kStrands<typename P::Storage>; ++i) {
     k[i] = {read(kCenter, i), read(kScale, i),  read(kShift, i),
             read(kSlope, i),  read(kOffset, i), read(kGain, i)};
   }
@@ -17,8 +17,8 @@ BN_INLINE typename P::Factors factors(Read read) {
 
 template <class P, class T>
 BN_INLINE auto of_columns(const TileCoefficients<T>& k, Index column) {
-  return factors<P>([&](int which, int slice)
-                        BN_LAMBDA_INLINE { return load(k[which] + column + slice * kLanes<T>); });
+  return factors<P>([&](int which, int strand)
+                        BN_LAMBDA_INLINE { return load(k[which] + column + strand * kLanes<T>); });
 }
 
 template <class P, class T>
@@ -67,7 +67,7 @@ void reduce_columns(const Tile& tile, const TileCoefficients<T>& coefficients, T
           if (vector == 0) pass.template prefetch<false>(row + i, column);
           pass.accumulate(row + i, column, extent, k, block);
         });
-        for (int i = 0; i < kSlices<S>; ++i) {
+        for (int i = 0; i < kStrands<S>; ++i) {
           const auto add = [&](T* totals, Vector<T> more) BN_LAMBDA_INLINE {
             totals += column + i * kLanes<T>;
             store(totals, more + load(totals));
@@ -104,7 +104,7 @@ void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
 
 template <class P, class T = typename P::T, class S = typename P::Storage>
 void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, TileSums<T>& sums) {
-  constexpr int kVectors = P::kUnrolls ? 4 / kSlices<S> : P::kStep;
+  constexpr int kVectors = P::kUnrolls ? 4 / kStrands<S> : P::kStep;
   const Index rows = tile.rows, width = tile.width;
   for (int channel = 0; channel < tile.channels; ++channel) {
     const P pass(tile, channel);
@@ -118,7 +118,7 @@ void reduce_planes(const Tile& tile, const TileCoefficients<T>& coefficients, Ti
           if (i % P::kStep == 0) pass.template prefetch<false>(row, first + i * kLanes<S>);
           pass.accumulate(row, first + i * kLanes<S>, extent, k, block);
         });
-        if constexpr (kSlices<S> == 2) block[0].add(block[1]);
+        if constexpr (kStrands<S> == 2) block[0].add(block[1]);
         total.add(block[0]);
       });
     }

@@ -32,13 +32,13 @@ class Pass {
   using Storage = S;
   using T = Compute<S>;
   using V = Vector<T>;
-  using Factors = Sliced<S, ElementCoefficients<V>>;
-  using Sums = Sliced<S, VectorSums<T>>;
+  using Factors = Strands<S, ElementCoefficients<V>>;
+  using Sums = Strands<S, VectorSums<T>>;
   static constexpr bool kBackward = kIsBackward;
   // Whether `accumulate` counts. Without a mask the count follows from the tile's shape.
   static constexpr bool kCounts = kExtras != Extras::kNone && !kBackward;
   // The vectors of one step: a cache line, unless that takes more than the registers hold.
-  static constexpr int kStep = kVectorBytes < kLineBytes && kSlices<S> == 1 ? 2 : 1;
+  static constexpr int kStep = kVectorBytes < kLineBytes && kStrands<S> == 1 ? 2 : 1;
   // Unrolling takes the compiler long, so it is kept for the short loops and the common ones.
   static constexpr bool kUnrolls = kExtras != Extras::kAny || kActivation == Activation::kNone ||
                                    kActivation == Activation::kRelu;
@@ -76,9 +76,9 @@ class Pass {
       ones = keep(valid, ones);
     }
     if (kBackward && has(kGradResidual)) {
-      store_sliced<S>(at(kGradResidual, row, column), terms, extent, false);
+      store_strands<S>(at(kGradResidual, row, column), terms, extent, false);
     }
-    for (int i = 0; i < kSlices<S>; ++i) {
+    for (int i = 0; i < kStrands<S>; ++i) {
       if constexpr (kCounts) sums[i].count += ones[i];
       sums[i].terms += terms[i];
       sums[i].products = Math::mul_add(terms[i], deviations[i], sums[i].products);
@@ -107,10 +107,10 @@ class Pass {
       incoming = keep(valid, incoming);
     }
     if (!kBackward || has(kOutput)) {
-      store_sliced<S>(at(kOutput, row, column), outputs, extent, streams_);
+      store_strands<S>(at(kOutput, row, column), outputs, extent, streams_);
     }
     if (kBackward && has(kGradResidual)) {
-      store_sliced<S>(at(kGradResidual, row, column), incoming, extent, false);
+      store_strands<S>(at(kGradResidual, row, column), incoming, extent, false);
     }
   }
 
@@ -154,13 +154,13 @@ class Pass {
   using Math = VectorMath<T>;
   using Formula = Element<Math, V>;
 
-  using Values = Sliced<S>;
+  using Values = Strands<S>;
 
-  // compute(slice), for each slice.
+  // compute(strand), for each strand.
   template <class Result = Values, class Compute>
   static BN_INLINE Result each(Compute compute) {
-    if constexpr (kSlices<S> == 2) return {compute(0), compute(1)};
-    if constexpr (kSlices<S> == 1) return {compute(0)};
+    if constexpr (kStrands<S> == 2) return {compute(0), compute(1)};
+    if constexpr (kStrands<S> == 1) return {compute(0)};
   }
 
   static BN_INLINE Values keep(const Flags<S>& valid, const Values& values) {
@@ -185,7 +185,7 @@ class Pass {
 
   template <class Extent>
   BN_INLINE Values read(Operand operand, Index row, Index column, Extent extent) const {
-    return load_sliced<S>(at(operand, row, column), extent);
+    return load_strands<S>(at(operand, row, column), extent);
   }
 
   // Positive in the lanes that are inside the tile and not padding.

@@ -11,23 +11,23 @@ using Halves = Vector<uint16_t>;
 // As many as there are Floats.
 using FewHalves = Vector<uint16_t, kLanes<float>>;
 
-// A vector of half precision widens to two slices. Those of bfloat16 are its even and its odd
+// A vector of half precision widens to two strands. Those of bfloat16 are its even and its odd
 // elements, so that nothing moves between lanes.
 template <class S>
-constexpr int kSlices = sizeof(Compute<S>) / sizeof(S);
+constexpr int kStrands = sizeof(Compute<S>) / sizeof(S);
 template <class S>
 constexpr bool kAlternates = std::is_same_v<S, BFloat16>;
 
 template <class S, class V = Vector<Compute<S>>>
-struct Sliced {
-  V slices[kSlices<S>];
+struct Strands {
+  V strands[kStrands<S>];
 
-  BN_INLINE V& operator[](int slice) { return slices[slice]; }
-  BN_INLINE const V& operator[](int slice) const { return slices[slice]; }
+  BN_INLINE V& operator[](int strand) { return strands[strand]; }
+  BN_INLINE const V& operator[](int strand) const { return strands[strand]; }
 };
 
 template <class S>
-using Flags = Sliced<S, Integers<Compute<S>>>;
+using Flags = Strands<S, Integers<Compute<S>>>;
 
 template <class T, class Extent = Whole>
 BN_INLINE Vector<T> load(const T* from, Extent extent = {}) {
@@ -133,12 +133,12 @@ BN_INLINE void load_in_halves(const char* from, Extent extent, Widen widen) {
 }
 
 template <class S, class Extent>
-BN_INLINE Sliced<S> load_sliced(const char* from, Extent extent) {
-  Sliced<S> values;
+BN_INLINE Strands<S> load_strands(const char* from, Extent extent) {
+  Strands<S> values;
   if constexpr (kAlternates<S>) {
     const Words pairs = Words(load_raw<Halves>(from, extent));
     values = {Floats(pairs << 16), Floats(pairs & 0xffff0000u)};
-  } else if constexpr (kSlices<S> == 2) {
+  } else if constexpr (kStrands<S> == 2) {
     load_in_halves<Halves, FewHalves>(
         from, extent, [&](int i, auto half) BN_LAMBDA_INLINE { values[i] = from_float16(half); });
   } else {
@@ -156,7 +156,7 @@ BN_INLINE Flags<S> load_flags(const char* from, Extent extent) {
   if constexpr (kAlternates<S>) {
     const auto pairs = Integers<T>(extend(FewHalves(load_raw<Bytes>(from, extent))));
     flags = {pairs & 0xff, pairs & 0xff00};
-  } else if constexpr (kSlices<S> == 2) {
+  } else if constexpr (kStrands<S> == 2) {
     load_in_halves<Bytes, Vector<uint8_t, kLanes<T>>>(
         from, extent, [&](int i, auto half) BN_LAMBDA_INLINE { flags[i] = extend_bytes<T>(half); });
   } else {
@@ -165,36 +165,36 @@ BN_INLINE Flags<S> load_flags(const char* from, Extent extent) {
   return flags;
 }
 
-// Which element of a vector of S each lane of a slice holds.
+// Which element of a vector of S each lane of a strand holds.
 template <class S>
-BN_INLINE Integers<Compute<S>> elements_of(int slice) {
+BN_INLINE Integers<Compute<S>> elements_of(int strand) {
   const auto lanes = lane_numbers<Integer<Compute<S>>>();
-  return kAlternates<S> ? 2 * lanes + slice : lanes + slice * kLanes<Compute<S>>;
+  return kAlternates<S> ? 2 * lanes + strand : lanes + strand * kLanes<Compute<S>>;
 }
 
 template <class S, class Extent>
-BN_INLINE void store_sliced(char* to, const Sliced<S>& values, Extent extent, bool streams) {
+BN_INLINE void store_strands(char* to, const Strands<S>& values, Extent extent, bool streams) {
   const auto write = [&](auto narrow) BN_LAMBDA_INLINE {
     if (__builtin_expect(streams, 0)) return stream_raw(to, narrow, extent);
     store_raw(to, narrow, extent);
   };
   if constexpr (kAlternates<S>) {
     write(to_bfloat16(values[0], values[1]));
-  } else if constexpr (kSlices<S> == 2) {
+  } else if constexpr (kStrands<S> == 2) {
     write(to_float16(values[0], values[1]));
   } else {
     write(values[0]);
   }
 }
 
-// Puts one number for each column into the order of bfloat16's slices, or back.
-template <bool kToSlices, class T>
+// Puts one number for each column into the order of bfloat16's strands, or back.
+template <bool kToStrands, class T>
 BN_INLINE void reorder_columns(T* columns, int count) {
   for (T* block = columns; block < columns + count; block += 2 * kLanes<T>) {
     const Vector<T> first = load(block), second = load(block + kLanes<T>);
     const auto source = [](int at) {
-      const int slice = at / kLanes<T>, lane = at % kLanes<T>;
-      return kToSlices ? 2 * lane + slice : at / 2 + at % 2 * kLanes<T>;
+      const int strand = at / kLanes<T>, lane = at % kLanes<T>;
+      return kToStrands ? 2 * lane + strand : at / 2 + at % 2 * kLanes<T>;
     };
     store(block, shuffle(first, second, source));
     store(block + kLanes<T>,
