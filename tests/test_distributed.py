@@ -47,12 +47,23 @@ def ranks(tmp_path_factory):
         group.stop()
 
 
+def is_collective(event):
+    return event.name.startswith("c10d::")
+
+
+def nested_collectives(event):
+    """Under a dispatch mode, one call shows again inside itself."""
+    return 0 if event is None else is_collective(event) + nested_collectives(event.cpu_parent)
+
+
 @contextlib.contextmanager
 def collectives(expected):
-    """Counts them, whichever function of the process group is called."""
+    """Counts them as they are issued. The profiler may miss an event on a thread of gloo."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield (count := [])
-    count.append(sum(event.name.startswith("gloo:") for event in profile.events()))
+    count.append(
+        sum(nested_collectives(event) == 1 and is_collective(event) for event in profile.events())
+    )
     assert expected in (None, *count)
 
 
