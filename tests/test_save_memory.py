@@ -363,3 +363,14 @@ def test_compiled_code_that_falls_back_to_eager(path, fresh_compiler, where):
     context = bn_ext.save_memory if where == "outside" else contextlib.nullcontext
     found, _ = step(model, input, context, compiled)
     assert_identical(found, step(model, input, contextlib.nullcontext, plain)[0])
+
+
+def with_modes_off(m, h):
+    with torch._C.DisableTorchFunction():
+        y = m.norm(h)
+        y.data.mul_(2)
+    return y
+
+
+def test_a_norm_gets_no_recipe_while_writes_to_its_output_go_unseen(path):
+    check(path, with_modes_off)

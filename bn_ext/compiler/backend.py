@@ -3,6 +3,7 @@
 pyproject.toml registers it as an entry point.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from ..call import Call
 from ..private import state
 from ..private.names import MISSING
+from ..recipes.recorder import followed
 from ..routing.router import run
 from . import folding, nodes, operators
 
@@ -33,7 +35,7 @@ def compile_graph(module: GraphModule, example_inputs: list[Any]) -> Callable[..
     for each in module.modules():
         if isinstance(each, GraphModule):
             _rewrite(each)
-    return module.forward
+    return functools.partial(followed, module.forward)
 
 
 def _rewrite(module: GraphModule) -> None:

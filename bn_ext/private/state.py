@@ -39,9 +39,8 @@ _OWN_TENSOR_TYPES = (
     FakeTensor := find("torch._subclasses.fake_tensor:FakeTensor"),
     find("torch._subclasses.functional_tensor:FunctionalTensor"),
 )
-# These two change, so they are read where they are needed.
+# This one changes, so it is read where it is needed.
 find("torch.autograd.forward_ad:_current_level")
-find("torch.compiler:_is_exporting_flag")
 if torch.distributed.is_available():
     _resolve_group = find("torch.distributed.distributed_c10d:_resolve_process_group")
     find("torch.nn.parallel:DistributedDataParallel._active_ddp_module")
@@ -99,6 +98,10 @@ def is_mode_watching() -> bool:
     )
 
 
+def is_active(function_mode: Any) -> bool:
+    return _has_function_mode() and function_mode in _function_modes()
+
+
 def is_mode_tracing() -> bool:
     """Whether one of the compiler's own dispatch modes is active, as in make_fx."""
     return any(mode.is_infra_mode() for mode in _dispatch_modes())
@@ -112,9 +115,12 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_exporting() -> bool:
-    # In torch 2.11 the public function also says yes under torch.compile.
-    return torch.compiler.is_exporting() if MISSING else torch.compiler._is_exporting_flag
+# In torch 2.11 the public function also says yes under torch.compile.
+is_exporting = (
+    (lambda: torch.compiler._is_exporting_flag)
+    if torch.__version__ < "2.12.0.dev0"
+    else torch.compiler.is_exporting
+)
 
 
 def must_emit_stock_operator() -> bool:

@@ -137,7 +137,9 @@ class Recorder(TorchFunctionMode):
         *rest: Any,
     ) -> Tensor:
         operands = input, weight, bias, residual
-        if self.undecided is not None or not all(map(_is_ordinary, operands)):
+        # While this mode is off, a later write to the output could go unseen.
+        may_follow = self.undecided is None and state.is_active(self)
+        if not (may_follow and all(map(_is_ordinary, operands))):
             return run(*operands, *rest)
         # With this mode out of the way, the native module can take the call.
         hidden = (
@@ -265,6 +267,14 @@ def current() -> Recorder | None:
     hooks = checkpoints.saved_tensor_hooks()
     pack = None if hooks is None else hooks[0]
     return pack.args[0] if isinstance(pack, functools.partial) and pack.func is _pack else None
+
+
+def followed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a compiled graph with the recorder's mode on. Newer versions of Dynamo turn it off."""
+    if (recorder := current()) is None or state.is_active(recorder):
+        return function(*arguments)
+    with recorder:
+        return function(*arguments)
 
 
 @contextlib.contextmanager
