@@ -64,7 +64,7 @@ sanitize: native
 	build/sanitized/races
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PY) -m pytest -q -n auto --maxprocesses 8 --capture=sys \
-	    --simulator build/sanitized --backends sim-tiny,sim-t4 $(SANITIZED_TESTS)
+	    --simulator build/sanitized --targets sim-tiny,sim-t4 $(SANITIZED_TESTS)
 
 bench: native
 	$(PY) -m benchmarks $(ARGS)
@@ -84,7 +84,7 @@ format: $(VENV)/ready
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 cuda-report: native simulator
-	$(PY) -m tests.cuda_report $(ARGS)
+	$(PY) -m tools.cuda_report $(ARGS)
 
 # Where there is a network, for a GPU machine that has none.
 gpu-wheels:
@@ -92,7 +92,7 @@ gpu-wheels:
 
 # With the torch that $(PYTHON) has already.
 gpu-check:
-	$(PYTHON) -m tests.gpu_check $(ARGS)
+	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 # It is built from the sdist, and without torch.
 wheel: $(VENV)/ready
@@ -114,4 +114,4 @@ test-wheel: $(OLDEST)/ready $(LIBRARIES)/ready
 clean:
 	rm -rf build dist bn_ext/_C*.so
 
-include tests/arm_check.mk
+include tools/arm_check.mk

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from bn_ext import native
+from bn_ext import _kernels
 
 from .operations import check_layer, copies_of, operands_of, stock_and_ours, work_of
 from .settings import Row, Settings, Workload
@@ -16,11 +16,11 @@ _MODES = {"planned": None, "owned": "owned", "cooperative": "cooperative", "stag
 
 def _in_mode(mode: str | None, work: Work) -> Work:
     def forced() -> object:
-        native.module.force_launch_mode(mode)
+        _kernels.module.force_launch_mode(mode)
         try:
             return work()
         finally:
-            native.module.force_launch_mode(None)
+            _kernels.module.force_launch_mode(None)
 
     return forced
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import bn_ext
-from bn_ext import native
+from bn_ext import _kernels
 
 from .settings import Row, Settings
 
@@ -18,7 +18,7 @@ _VARIABLES = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY", "BN_EXT_CPU", "BN_E
 def describe(settings: Settings) -> dict[str, Any]:
     if settings.device == "cpu":
         name = torch.cpu.get_capabilities()["cpu_name"].strip() or platform.machine()
-        hardware = f"{name} ({native.module.instruction_set()})"
+        hardware = f"{name} ({_kernels.module.instruction_set()})"
     else:
         hardware = torch.cuda.get_device_name(settings.device)
     return {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import bn_ext
-from bn_ext.sync import collectives
+from bn_ext import _collectives as collectives
 
 from .operations import check, step
 from .settings import Row, Settings

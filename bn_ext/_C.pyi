@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .activations import Fused
-from .call import Call
+from bn_ext._spec.activations import Fused
+from bn_ext._spec.call import Call
 
 _Maybe: TypeAlias = Tensor | None
 

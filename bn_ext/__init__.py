@@ -1,10 +1,15 @@
 """Batch normalization for PyTorch on fused CPU and CUDA kernels."""
 
-from . import native
-from .conversion import convert, revert
-from .explanation import explain
-from .functional import batch_norm
-from .layers import (
+from bn_ext import _kernels
+from bn_ext._convert.conversion import convert, revert
+from bn_ext._kernels.connection import connect
+from bn_ext._kernels.explanation import explain
+from bn_ext._memory.block import save_memory
+from bn_ext._ops.autograd import BatchNormFunction
+from bn_ext._summary.summary import summary
+from bn_ext._torch import names
+from bn_ext.functional import batch_norm
+from bn_ext.layers import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -13,13 +18,8 @@ from .layers import (
     LazyBatchNorm3d,
     SyncBatchNorm,
 )
-from .memory import save_memory
-from .native.connection import connect
-from .private import names
-from .routing.autograd import BatchNormFunction
-from .summaries import summary
 
-connect(native.module)
+connect(_kernels.module)
 names.warn_of_lack("uses PyTorch's operators in place of its kernels", names.MISSING)
 del connect, names
 

@@ -5,9 +5,9 @@ import sys
 
 import torch
 
-from . import BatchNorm1d, __version__, explain, native
-from .compiler.inductor import extension
-from .private import names
+from bn_ext import BatchNorm1d, __version__, _kernels, explain
+from bn_ext._graph.inductor import extension
+from bn_ext._torch import names
 
 _SHAPES = ((300, 37), (6, 5, 419), (40000, 3))
 _TOLERANCE = 1e-4
@@ -46,7 +46,7 @@ def self_check(device: str) -> tuple[bool, str]:
 
 
 def main() -> int:
-    module = native.module
+    module = _kernels.module
     print(f"bn_ext {__version__}")
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
     print(f"CPU kernels: {module.instruction_set()} (of {', '.join(module.instruction_sets())})")

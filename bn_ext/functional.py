@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .call import Call, as_field, check_options, takes_options
-from .routing.router import run
+from bn_ext._dispatch.route import run
+from bn_ext._spec.call import Call, as_field, check_options, takes_options
 
 
 @takes_options

@@ -9,18 +9,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.jit import is_scripting
 
-from . import native
-from .activations import Fused
-from .adapters import tools
-from .adapters.options import WithOptions, watched
-from .adapters.tracing import as_graph_node, renamed
-from .call import Call, check_options, takes_options
-from .plain import formula, stock
-from .private.modules import StockBatchNorm, buffers_of
-from .routing import checks
-from .routing.arguments import as_mask
-from .routing.router import run
-from .sync import collectives
+from bn_ext import _collectives as collectives
+from bn_ext import _interop as tools
+from bn_ext import _kernels
+from bn_ext._dispatch.arguments import as_mask
+from bn_ext._dispatch.route import run
+from bn_ext._module.options import WithOptions, watched
+from bn_ext._module.tracing import as_graph_node, renamed
+from bn_ext._reference import formula, stock
+from bn_ext._spec import checks
+from bn_ext._spec.activations import Fused
+from bn_ext._spec.call import Call, check_options, takes_options
+from bn_ext._torch.modules import StockBatchNorm, buffers_of
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -99,7 +99,7 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
         """`fused` is an activation for this call alone, from the module that holds the layer."""
         self._check_input_dim(input)
         if not is_dynamo_compiling():
-            output = native.module.try_layer(self, input, mask, lengths, residual, fused)
+            output = _kernels.module.try_layer(self, input, mask, lengths, residual, fused)
             if output is not None:
                 return output
         return self._route(input, mask, lengths, residual, fused, None)

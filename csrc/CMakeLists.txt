@@ -4,7 +4,7 @@ include(cmake/common.cmake)
 include(cmake/cuda.cmake)
 
 add_binding(binding/devices.cpp)
-target_sources(_C PRIVATE cpu/backend.cpp cpu/plan.cpp)
+target_sources(_C PRIVATE cpu/run.cpp cpu/plan.cpp)
 set_source_files_properties(binding/devices.cpp PROPERTIES COMPILE_DEFINITIONS
                             "BN_CUDA_ARCHITECTURES=\"${BN_CUDA_ARCHITECTURES}\"")
 

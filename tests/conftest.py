@@ -3,14 +3,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from .backends import CARDS, INSTRUCTION_SETS, Backend
+from tests.support.targets import CARDS, INSTRUCTION_SETS, Target
 
 FIXTURES = {
     # The parity suite.
-    "backend": (*INSTRUCTION_SETS, "sim-tiny", "sim-h100", "cuda"),
+    "target": (*INSTRUCTION_SETS, "sim-tiny", "sim-h100", "cuda"),
     # Tests of the Python side, for which one CPU path and one CUDA path are enough.
     "path": (INSTRUCTION_SETS[0], "sim-tiny", "cuda"),
-    "any_backend": (*INSTRUCTION_SETS, *CARDS, "cuda"),
+    "any_target": (*INSTRUCTION_SETS, *CARDS, "cuda"),
     "cpu": INSTRUCTION_SETS,
     "card": CARDS,
     "gpu": ("cuda",),
@@ -18,7 +18,7 @@ FIXTURES = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", help="run only the tests on these backends, such as avx2,cuda")
+    parser.addoption("--targets", help="run only the tests on these targets, such as avx2,cuda")
     parser.addoption("--simulator", default="build/simulator", help="the simulator's build folder")
 
 
@@ -30,12 +30,12 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    if chosen := config.getoption("--backends"):
+    if chosen := config.getoption("--targets"):
         wanted = set(chosen.split(","))
-        items[:] = [item for item in items if wanted & _backends_of(item)]
+        items[:] = [item for item in items if wanted & _targets_of(item)]
 
 
-def _backends_of(item):
+def _targets_of(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return {value for name, value in parameters.items() if name in FIXTURES}
 
@@ -45,18 +45,41 @@ def simulator_folder(pytestconfig):
     return Path(pytestconfig.rootpath, pytestconfig.getoption("--simulator"))
 
 
-def _backend_fixture(name):
-    @pytest.fixture(name=name, params=FIXTURES[name])
-    def fixture(request, simulator_folder):
-        if request.param == "cuda" and not torch.cuda.is_available():
-            pytest.skip("needs a GPU, and torch sees none")
-        with Backend(request.param, simulator_folder).activated() as backend:
-            yield backend
-
-    return fixture
+def _activated(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and torch sees none")
+    with Target(request.param, request.getfixturevalue("simulator_folder")).activated() as target:
+        yield target
 
 
-globals().update({f"_{name}": _backend_fixture(name) for name in FIXTURES})
+@pytest.fixture(params=FIXTURES["target"])
+def target(request):
+    yield from _activated(request)
+
+
+@pytest.fixture(params=FIXTURES["path"])
+def path(request):
+    yield from _activated(request)
+
+
+@pytest.fixture(params=FIXTURES["any_target"])
+def any_target(request):
+    yield from _activated(request)
+
+
+@pytest.fixture(params=FIXTURES["cpu"])
+def cpu(request):
+    yield from _activated(request)
+
+
+@pytest.fixture(params=FIXTURES["card"])
+def card(request):
+    yield from _activated(request)
+
+
+@pytest.fixture(params=FIXTURES["gpu"])
+def gpu(request):
+    yield from _activated(request)
 
 
 @pytest.fixture(autouse=True)

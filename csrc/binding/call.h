@@ -12,9 +12,12 @@
   X(kAllowSingleElement, "allow_single_element") \
   X(kFrozen, "frozen")                           \
   X(kRenorm, "renorm")                           \
+  X(kDropout, "dropout")                         \
   X(kRunningMean, "running_mean")                \
   X(kRunningVar, "running_var")                  \
   X(kCounter, "num_batches_tracked")             \
+  X(kPool, "pool")                               \
+  X(kDropoutKey, "dropout_key")                  \
   X(kPaddingMask, "mask")                        \
   X(kLengths, "lengths")                         \
   X(kTraining, "training")                       \

@@ -67,7 +67,7 @@ void run_epilogue(const Problem& problem, DLDevice device) {
   }
 }
 
-void describe_backends(py::module_& module) {
+void describe_devices(py::module_& module) {
   module.attr("cuda_architectures") = BN_CUDA_ARCHITECTURES;
   module.def("cuda_obstacle", [](int device) { return as_tuple(find_cuda_obstacle(device)); });
   module.def("force_launch_mode", []([[maybe_unused]] const std::optional<std::string>& mode) {

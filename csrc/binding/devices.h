@@ -1,8 +1,8 @@
-// Which backend serves which device.
+// Hands a problem to the kernels of its device.
 #pragma once
 
 #include "binding/torch_api.h"
-#include "cuda/backend.h"
+#include "cuda/run.h"
 
 namespace bn::binding {
 
@@ -17,7 +17,7 @@ inline py::object as_tuple(const std::optional<cuda::Obstacle>& obstacle) {
   return obstacle ? py::object(py::make_tuple(obstacle->cause, obstacle->remedy)) : py::none();
 }
 
-// Adds what Python may ask of the backends.
-void describe_backends(py::module_& module);
+// Adds what Python may ask about the devices.
+void describe_devices(py::module_& module);
 
 }  // namespace bn::binding

@@ -55,7 +55,7 @@ PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
   module.def("forward_into", forward_into);
   module.def("backward_into", backward_into);
   module.def("kernel_calls", kernel_calls);
-  describe_backends(module);
+  describe_devices(module);
 }
 
 }  // namespace bn::binding

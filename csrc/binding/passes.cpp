@@ -13,7 +13,8 @@ std::atomic<uint64_t> calls{0};
 Problem reduction_only(Problem problem) {
   problem.operands[kOutput] = problem.operands[kResidual] = {};
   problem.running.update = false;
-  problem.corrections = nullptr;
+  problem.corrections = problem.affine = nullptr;
+  problem.dropout = {};
   return problem;
 }
 
@@ -65,6 +66,7 @@ void run_backward(Request& request, handle statistics, handle grad_output, handl
   Problem& problem = request.problem;
   problem.backward = true;
   request.set_statistics(statistics);
+  problem.recalls_affine = problem.affine;
   problem.gradient_sums = request.table(gradient_sums, "gradient_sums", problem.groups, 2);
   request.set_operand(kGradOutput, grad_output, "grad_output");
   request.set_operand(kOutput, grad_input, "grad_input");
@@ -113,6 +115,7 @@ py::object reapply(handle input, handle weight, handle bias, handle residual, ha
   request.set_statistics(statistics);
   if (!problem.statistics) throw Refusal("statistics is missing");
   problem.source = Source::kStored;
+  problem.recalls_affine = problem.affine;
   run(problem, request.device());
   ++calls;
   return output;

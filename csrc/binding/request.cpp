@@ -26,8 +26,7 @@ Request::Request(py::handle input, py::handle weight, py::handle bias, py::handl
   if (problem.channels == 0) input_.refuse("has no channels");
   problem.operands[kInput] = view_of(input_);
   problem.eps = call_.number(Call::kEps);
-  // torchvision's detection models give their frozen layers an eps of 0.
-  if (!(problem.eps > 0 || (problem.eps == 0 && call_.flag(Call::kFrozen)))) {
+  if (!(problem.eps > 0 || (problem.eps == 0 && !call_.flag(Call::kTraining)))) {
     throw Refusal("eps is not positive");
   }
   problem.weight = parameter(weight, "weight", Use::kRead);
@@ -36,6 +35,7 @@ Request::Request(py::handle input, py::handle weight, py::handle bias, py::handl
   set_groups();
   set_activation();
   set_padding();
+  set_dropout();
 }
 
 Tensor Request::beside_input(py::handle object, const char* name, bool never_negated) const {
@@ -117,7 +117,9 @@ void Request::set_running() {
   }
   if (!training) return;
   if (renormalizes()) set_limits();
-  running.counter = counter();
+  Index one = 1;
+  running.pool = table(call_[Call::kPool], "pool", one, 3);
+  running.counter = running.pool ? nullptr : counter();
   running.update = call_.flag(Call::kUpdate) && (has_buffers || running.counter);
   running.cumulative = !call_.has(Call::kMomentum) && running.counter;
   running.momentum = call_.has(Call::kMomentum) ? call_.number(Call::kMomentum) : 0;
@@ -135,10 +137,15 @@ void Request::set_limits() {
 }
 
 void Request::set_statistics(py::handle object) {
-  Index groups = statistics_groups();
+  Index groups = 0;
   problem.statistics = table(object, "statistics", groups, 3);
-  if (problem.statistics && renormalizes()) {
-    problem.corrections = problem.statistics + problem.groups * 3 * problem.channels;
+  if (!problem.statistics) return;
+  const auto group = [&](Index index) { return problem.statistics + index * 3 * problem.channels; };
+  if (renormalizes()) problem.corrections = group(problem.groups);
+  if (groups == statistics_groups() + 1) {
+    problem.affine = group(groups - 1);
+  } else if (groups != statistics_groups()) {
+    throw Refusal("statistics does not have the shape of this call's");
   }
 }
 
@@ -187,6 +194,20 @@ void Request::set_activation() {
     }
   }
   throw Refusal("activation is unknown");
+}
+
+void Request::set_dropout() {
+  const double probability = call_.number(Call::kDropout);
+  if (probability == 0) return;
+  if (!(0 < probability && probability <= 1)) throw Refusal("dropout is not a probability");
+  const Tensor key = beside_input(call_[Call::kDropoutKey], "dropout_key", true);
+  key.require_type(kInt64, "is not int64");
+  key.require_shape({2});
+  key.require_dense(true);
+  constexpr double kDraws = 1 << 16;
+  const double threshold = std::nearbyint(probability * kDraws);
+  problem.dropout = {reinterpret_cast<const int64_t*>(key.data), uint32_t(threshold),
+                     threshold < kDraws ? kDraws / (kDraws - threshold) : 0, channel_dim_ != 1};
 }
 
 void Request::set_padding() {

@@ -29,6 +29,10 @@ class Request {
   void set_running();
   // With batch renormalization, the table of corrections follows that of the statistics.
   Index statistics_groups() const { return problem.groups * (renormalizes() ? 2 : 1); }
+  // Whether backward will need the weight and bias of this forward, in one more group of the table.
+  bool records_affine() const {
+    return call_.has(Call::kActivation) || !call_.flag(Call::kTraining);
+  }
   void set_statistics(py::handle object);
   // Contiguous float64 of shape (groups, rows, channels). A `groups` of 0 is read off the tensor.
   double* table(py::handle object, const char* name, Index& groups, Index rows) const;
@@ -48,6 +52,7 @@ class Request {
   void set_groups();
   void set_activation();
   void set_padding();
+  void set_dropout();
 
   const Call call_;
   const Tensor input_;

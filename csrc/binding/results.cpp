@@ -81,7 +81,8 @@ py::object new_per_channel(const Request& request, py::handle dtype) {
 }
 
 py::object new_statistics(const Request& request) {
-  const Index shape[] = {request.statistics_groups(), 3, request.problem.channels};
+  const Index shape[] = {request.statistics_groups() + request.records_affine(), 3,
+                         request.problem.channels};
   return allocate(request.input(), shape, 3, torch_api().dtypes[int(Dtype::kFloat64)]);
 }
 

@@ -86,6 +86,7 @@ py::object call_of(const LayerState& layer, handle mask, handle lengths, handle 
       !fields[Call::kRunningMean].is_none() || !fields[Call::kRunningVar].is_none();
   fields[Call::kCounter] =
       trains ? layer.get(BN_STRING("num_batches_tracked"), buffers) : py::none();
+  fields[Call::kPool] = fields[Call::kDropoutKey] = py::none();
   fields[Call::kPaddingMask] = borrow(mask);
   fields[Call::kLengths] = borrow(lengths);
   fields[Call::kTraining] = py::bool_(trains || !has_buffers);

@@ -4,7 +4,7 @@
 #include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 
-#include "cpu/backend.h"
+#include "cpu/run.h"
 
 namespace bn::binding {
 

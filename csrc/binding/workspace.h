@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "binding/cooperation.h"
-#include "cuda/backend.h"
+#include "cuda/run.h"
 
 namespace bn::binding {
 

@@ -27,7 +27,7 @@ ask_python(pybind11_DIR -c "import pybind11\nprint(pybind11.get_cmake_dir())")
 find_package(pybind11 CONFIG REQUIRED)
 ask_python(BN_DLPACK_DIR -m tvm_ffi.config --dlpack-includedir)
 
-# The module, with the given file choosing its backends.
+# The module, with the given file choosing the kernels for each device.
 function(add_binding devices_source)
   set(sources module.cpp passes.cpp request.cpp results.cpp shortcut.cpp tensor.cpp torch_api.cpp)
   list(TRANSFORM sources PREPEND "${BN_SOURCE_DIR}/binding/")
@@ -37,5 +37,5 @@ function(add_binding devices_source)
 endfunction()
 
 set(BN_CUDA_SOURCES kernel_bfloat16.cu kernel_float16.cu kernel_float32.cu kernel_float64.cu
-                    epilogue.cu backend.cu device.cu plan.cpp)
+                    epilogue.cu run.cu device.cu plan.cpp)
 list(TRANSFORM BN_CUDA_SOURCES PREPEND "${BN_SOURCE_DIR}/cuda/")

@@ -36,13 +36,31 @@ BN_INLINE void record_corrections(const Problem& problem, Strip strip, const Tot
   write_table<3>(problem.corrections, problem.channels, strip, corrections);
 }
 
-template <class T, int K>
-BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip,
+// Backward's gain uses the weight as it is now, as stock's does. The activation's argument must be
+// forward's, so scale and shift use the recorded weight and bias where there are any.
+template <bool kBackward, class T, int K>
+BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip, bool stores,
                                         const Totals<K>& statistics,
                                         Coefficients<T, K>& __restrict__ coefficients) {
-  double weight[K], bias[K];
-  read_channels(problem.weight, problem.parameter_dtype, strip, 1, weight);
-  read_channels(problem.bias, problem.parameter_dtype, strip, 0, bias);
+  Totals<K> affine;
+  double *bias = affine.rows[kBiasRow], *weight = affine.rows[kWeightRow], gain[K];
+  const Strip in_table{0, strip.first, strip.size};
+  if (problem.recalls_affine) {
+    read_table<3>(problem.affine, problem.channels, in_table, affine);
+  } else {
+    read_channels(problem.weight, problem.parameter_dtype, strip, 1, weight);
+    read_channels(problem.bias, problem.parameter_dtype, strip, 0, bias);
+  }
+  if constexpr (kBackward) {
+    if (problem.recalls_affine && problem.weight.data) {
+      read_channels(problem.weight, problem.parameter_dtype, strip, 1, gain);
+    } else {
+      for (int i = 0; i < strip.size; ++i) gain[i] = weight[i];
+    }
+  } else if (problem.affine && !problem.recalls_affine && stores && strip.group == 0) {
+    for (int i = 0; i < strip.size; ++i) affine.rows[kCountRow][i] = 0;
+    write_table<3>(problem.affine, problem.channels, in_table, affine);
+  }
   if (problem.corrections) {
     Totals<K> corrections;
     read_table<3>(problem.corrections, problem.channels, strip, corrections);
@@ -50,15 +68,18 @@ BN_INLINE void normalizing_coefficients(const Problem& problem, Strip strip,
       const auto correction = corrections.template get<Correction>(i);
       bias[i] += weight[i] * correction.d;
       weight[i] *= correction.r;
+      if constexpr (kBackward) gain[i] *= correction.r;
     }
   }
   const double eps = problem.eps;
   for (int i = 0; i < strip.size; ++i) {
     const double mean = statistics.statistics(i).mean;
-    const double scale = weight[i] / sqrt(statistics.statistics(i).variance + eps);
+    const double std = sqrt(statistics.statistics(i).variance + eps);
+    const double scale = weight[i] / std;
     coefficients[kCenter][i] = T(mean);
     coefficients[kScale][i] = T(scale);
     coefficients[kShift][i] = T(bias[i] - (mean - T(mean)) * scale);
+    if constexpr (kBackward) coefficients[kGain][i] = T(gain[i] / std);
   }
 }
 
@@ -74,7 +95,12 @@ template <class T, int K>
 BN_INLINE void recall_forward(const Problem& problem, Strip strip, Totals<K>& statistics,
                               Coefficients<T, K>& coefficients) {
   read_table<3>(problem.statistics, problem.channels, strip, statistics);
-  normalizing_coefficients(problem, strip, statistics, coefficients);
+  normalizing_coefficients<true>(problem, strip, false, statistics, coefficients);
+  if (!problem.input_is_output) return;
+  for (int i = 0; i < strip.size; ++i) {
+    coefficients[kCenter][i] = coefficients[kShift][i] = 0;
+    coefficients[kScale][i] = 1;
+  }
 }
 
 // Takes a strip's merged totals; those of forward become the statistics. Several threads may
@@ -109,10 +135,10 @@ BN_INLINE void forward_coefficients(const Problem& problem, Strip strip, bool st
   } else {
     read_table<3>(problem.statistics, problem.channels, strip, totals);
   }
-  normalizing_coefficients(problem, strip, totals, coefficients);
+  normalizing_coefficients<false>(problem, strip, stores, totals, coefficients);
 }
 
-// Adds slope, offset and gain to what `recall_forward` gave.
+// Adds slope and offset to what `recall_forward` gave.
 template <class T, int K>
 BN_INLINE void backward_coefficients(const Problem& problem, Strip strip, bool stores,
                                      const Totals<K>& statistics, Totals<K>& sums,
@@ -137,7 +163,7 @@ BN_INLINE void backward_coefficients(const Problem& problem, Strip strip, bool s
     const double offset = own.terms * (spread * share) - slope * (batch.mean - T(batch.mean));
     coefficients[kSlope][i] = T(batch.count > 0 ? slope : 0.0);
     coefficients[kOffset][i] = T(batch.count > 0 ? offset : 0.0);
-    coefficients[kGain][i] = T(coefficients[kScale][i] * (pair ? -2 * eps * share : 1.0));
+    coefficients[kGain][i] = T(coefficients[kGain][i] * (pair ? -2 * eps * share : 1.0));
   }
 }
 

@@ -13,8 +13,7 @@ BN_INLINE void merge_ranks(const Problem& problem, Strip strip) {
   for (Index rank = 0; rank < problem.ranks; ++rank) {
     read_table<3>(problem.rank_statistics, problem.channels, {rank, strip.first, strip.size}, part);
     for (int i = 0; i < strip.size; ++i) {
-      const Statistics own = part.statistics(i);
-      merged.set(i, merge(merged.moments(i), {own.count, own.mean, own.variance * own.count}));
+      merged.set(i, merge(merged.moments(i), to_moments(part.statistics(i))));
     }
   }
   for (int i = 0; i < strip.size; ++i) merged.set(i, to_statistics(merged.moments(i)));
@@ -45,6 +44,17 @@ BN_INLINE Statistics average(Statistics estimate, Statistics batch, int64_t coun
   return blend(estimate, batch, factor, factor * batch.count / (batch.count - 1));
 }
 
+template <int K>
+BN_INLINE void add_to_pool(const Problem& problem, Strip strip, const Totals<K>& batches) {
+  Totals<K> pool;
+  strip.group = 0;
+  read_table<3>(problem.running.pool, problem.channels, strip, pool);
+  for (int i = 0; i < strip.size; ++i) {
+    pool.set(i, merge(pool.moments(i), to_moments(batches.statistics(i))));
+  }
+  write_table<3>(problem.running.pool, problem.channels, strip, pool);
+}
+
 // Takes the counter as it was before the call and returns its new value, the same for every strip.
 // `kMayCorrect` is off where the code must stay small, and is never asked to renormalize.
 template <int K, bool kMayCorrect = false>
@@ -52,6 +62,7 @@ BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t co
   const Running& running = problem.running;
   // Half-precision buffers overflow to infinity, as stock's do.
   const double limit = running.dtype == Dtype::kFloat64 ? DBL_MAX : FLT_MAX;
+  const bool writes_buffers = running.update && !running.pool;
   Totals<K> estimates, batches;
   read_running(problem, strip, estimates);
   for (strip.group = 0; strip.group < problem.groups; ++strip.group) {
@@ -61,12 +72,13 @@ BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t co
     if (kMayCorrect && problem.corrections && !running.has_corrected) {
       record_corrections(problem, strip, stands_in ? estimates : batches, estimates);
     }
+    if (running.update && running.pool) add_to_pool(problem, strip, batches);
     if (stands_in) {
       write_table<3>(problem.statistics, problem.channels, strip, estimates);
       continue;
     }
     counter = int64_t(uint64_t(counter) + 1);
-    if (!running.update) continue;
+    if (!writes_buffers) continue;
     if (running.cumulative) {
       for (int i = 0; i < strip.size; ++i) {
         estimates.set(i, average(estimates.statistics(i), batches.statistics(i), counter, limit));
@@ -82,7 +94,7 @@ BN_INLINE int64_t update_running(const Problem& problem, Strip strip, int64_t co
       estimates.rows[kVarianceRow][i] = usable ? blended.variance : estimate.variance;
     }
   }
-  if (running.update) {
+  if (writes_buffers) {
     write_channels(running.mean, running.dtype, strip, estimates.rows[kMeanRow]);
     write_channels(running.variance, running.dtype, strip, estimates.rows[kVarianceRow]);
   }

@@ -59,6 +59,7 @@ struct Totals {
 
 // The rows of Totals, by what they hold.
 constexpr int kCountRow = 0, kTermsRow = 1, kProductsRow = 2, kMeanRow = 1, kVarianceRow = 2;
+constexpr int kBiasRow = 1, kWeightRow = 2;
 
 // A second attempt is close to the mean, and a third is exact for a constant channel.
 constexpr int kCenteringAttempts = 3;
@@ -97,6 +98,10 @@ BN_INLINE void merge_into(Totals<K>& __restrict__ totals, const Totals<K>& __res
   for (int i = 0; i < size; ++i) {
     totals.set(i, merge(totals.template get<Triple>(i), more.template get<Triple>(i)));
   }
+}
+
+BN_INLINE Moments to_moments(Statistics batch) {
+  return {batch.count, batch.mean, batch.variance * batch.count};
 }
 
 // An overflow becomes NaN: an infinite variance would quietly turn the whole channel into its bias.

@@ -1,4 +1,4 @@
-// One call, as the binding hands it to a backend. Everything in it has been checked.
+// One call, as the binding hands it to a device's kernels. Everything in it has been checked.
 //
 // Both directions have one skeleton: reduce the elements to a few numbers a channel, turn
 // those into coefficients, and apply the coefficients to each element.
@@ -45,6 +45,17 @@ struct Running {
   bool update;                // false: only read them
   bool has_corrected;         // reducing has recorded the corrections, so the epilogue need not
   bool stand_in_for_singles;  // normalize a group of one value with them
+  // (1, 3, channels) of Moments. If not null, an update adds the batch to it and writes no buffer.
+  double* pool;
+};
+
+// Dropout comes last in forward. Each element has a 16-bit draw, which depends on the key and on
+// the element's row-major index in the input's shape. It is kept if the draw reaches `threshold`.
+struct Dropout {
+  const int64_t* key;       // two words on the input's device. Null if there is no dropout
+  uint32_t threshold;       // from 0 to 65536
+  double scale;             // of the elements that are kept
+  bool channels_innermost;  // the input's shape is (samples, length, channels)
 };
 
 struct Problem {
@@ -61,12 +72,20 @@ struct Problem {
   double eps;
   Activation activation;
   double negative_slope;
+  Dropout dropout;
   // (groups, 3, channels): count, mean and biased variance. A count of 0 marks statistics that do
   // not depend on the input.
   double* statistics;
   // Batch renormalization, if not null: a table like `statistics`, of Corrections.
   double* corrections;
   double r_max, d_max;
+  // (1, 3, channels), if not null: zeros, and the bias and weight that forward used. Forward writes
+  // it, and a later pass that `recalls_affine` reads it.
+  double* affine;
+  bool recalls_affine;
+  // Backward of a ReLU under running statistics, where kInput holds forward's output. Its sign is
+  // all that the gradient needs.
+  bool input_is_output;
   // (groups, 2, channels): the sums of the gradient, and of its product with the centered input.
   double* gradient_sums;
   // (ranks, 3, channels): the statistics of every process, for the epilogue to merge.

@@ -3,8 +3,8 @@
 
 #include <cuda_runtime.h>
 
-#include "cuda/backend.h"
 #include "cuda/plan.h"
+#include "cuda/run.h"
 
 namespace bn::cuda {
 

@@ -13,9 +13,8 @@ from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 import bn_ext
-
-from ..backends import on_kernels
-from ..parity import assert_same_gradients, assert_same_state, fused_activations
+from tests.support.parity import assert_same_gradients, assert_same_state, fused_activations
+from tests.support.targets import on_kernels
 
 
 class Doubled(BatchNormAct2d):

@@ -11,9 +11,8 @@ from torch import nn
 
 import bn_ext
 from benchmarks.public_models import PUBLIC_MODELS
-
-from ..backends import on_kernels
-from ..parity import assert_identical
+from tests.support.parity import assert_identical
+from tests.support.targets import on_kernels
 
 # ultralytics needs a graphics library to import, and VGG takes a minute in float64.
 NAMES = [name for name in PUBLIC_MODELS if name not in ("yolov8n", "vgg11_bn")]

@@ -22,10 +22,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import bn_ext
-
-from ..backends import on_kernels
-from ..parity import assert_same_gradients, assert_same_state, randomized
-from ..test_examples import snippets
+from tests.support.docs import snippets
+from tests.support.parity import assert_same_gradients, assert_same_state, randomized
+from tests.support.targets import on_kernels
 
 
 def twins(norm=None, **arguments):

@@ -16,7 +16,7 @@ constexpr Card kCards[] = {{"tiny", 75, 3, 64, 128, 10 << 10, 1 << 10, 128 << 10
                            {"many", 75, 20, 64, 128, 10 << 10, 1 << 10, 1 << 20},
                            {"t4", 75, 40, 1024, 1024, 64 << 10, 0, 4 << 20},
                            {"h100", 90, 132, 1024, 2048, 228 << 10, 1 << 10, 50 << 20}};
-// More would take an opt-in, which the backend does not make.
+// More would take an opt-in, which csrc/cuda does not make.
 constexpr size_t kBlockSharedBytes = 48 << 10;
 // The registers of a multiprocessor, at the 128 a thread that the kernels may use.
 constexpr int kRegisterThreads = 65536 / 128;

@@ -1,4 +1,4 @@
-// Takes the place of csrc/binding/devices.cpp: CPU tensors go to the CUDA backend.
+// Takes the place of csrc/binding/devices.cpp: CPU tensors go to the CUDA kernels.
 #include "binding/devices.h"
 
 #include <pybind11/stl.h>
@@ -65,7 +65,7 @@ void run_epilogue(const Problem& problem, DLDevice device) {
   on_simulator(device, [&](const cuda::Context& context) { cuda::run_epilogue(problem, context); });
 }
 
-void describe_backends(py::module_& module) {
+void describe_devices(py::module_& module) {
   simulator::launch_observer = [](const void* argument, int blocks, int grid_barriers) {
     launches.push_back({*static_cast<const cuda::Launch*>(argument), blocks, grid_barriers});
   };

@@ -1,4 +1,4 @@
-// The part of the CUDA runtime that the backend calls, served by the simulator.
+// The part of the CUDA runtime that csrc/cuda calls, served by the simulator.
 #pragma once
 
 #include "device_functions.h"

@@ -1,0 +1,101 @@
+"""`torch.compile(model, backend="bn_ext")`: every norm on the kernels, and the rest run eagerly.
+
+pyproject.toml registers it as an entry point.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from bn_ext._dispatch.route import run
+from bn_ext._graph import fusion, nodes, operators
+from bn_ext._memory.recorder import followed
+from bn_ext._spec.call import Call
+from bn_ext._torch import state
+from bn_ext._torch.names import MISSING
+
+# The names of each function's leading arguments.
+_STOCK_NORMS: dict[Any, tuple[str, ...]] = {
+    F.batch_norm: ("input", "running_mean", "running_var", "weight", "bias"),
+    torch.batch_norm: ("input", "weight", "bias", "running_mean", "running_var"),
+}
+_DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+
+
+def compile_graph(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    if MISSING:
+        return module.forward
+    # A checkpoint or a branch has a graph of its own.
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            _rewrite(each)
+    return functools.partial(followed, module.forward)
+
+
+def _rewrite(module: GraphModule) -> None:
+    graph = module.graph
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target in _STOCK_NORMS:
+            _adopt(node)
+    norms = [node for node in graph.nodes if node.target in fusion.NORMS]
+    for norm in norms:
+        fusion.fold(norm)
+    for norm in norms:
+        norm.target = _run_norm
+    for node in graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
+    ):
+        node.target = _run_checkpointed
+    # `save_memory` must see `.data` being read, and Dynamo's own way to read it is invisible.
+    for node in graph.find_nodes(op="call_function", target=state.get_data):
+        node.target, node.args = getattr, (*node.args, "data")
+    module.recompile()
+
+
+def _adopt(node: Node) -> None:
+    """Turns stock's function into our operator."""
+    names = (*_STOCK_NORMS[node.target], "training", "momentum", "eps")
+    given: dict[str, Any] = (
+        _DEFAULTS | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    )
+    given.pop("cudnn_enabled", None)
+    operands = given.pop("input"), given.pop("weight"), given.pop("bias"), None
+    buffers = [nodes.value_of(given[name]) for name in ("running_mean", "running_var")]
+    # A tensor subclass may have a batch norm of its own, and stock has an error for the other case.
+    if type(nodes.value_of(operands[0])) is not state.FakeTensor or any(
+        each is not None and each.requires_grad for each in buffers
+    ):
+        return
+    call = Call(**given, update=given["training"])
+    if call.training is True and _counts_a_batch(count := node.prev):
+        call = call._replace(num_batches_tracked=count.args[0])  # type: ignore[arg-type]
+        node.graph.erase_node(count)
+    node.target, node.args, node.kwargs = operators.train, (*operands, *call, *operators.ALONE), {}
+
+
+def _counts_a_batch(node: Node) -> bool:
+    """Stock's layer adds to its counter just before it normalizes."""
+    if node.target != "add_" or node.users or node.kwargs or node.args[1:] != (1,):
+        return False
+    counter: Any = node.args[0]
+    value = nodes.value_of(counter)
+    return "num_batches_tracked" in counter.name and value.dtype == torch.int64 and not value.dim()
+
+
+def _run_norm(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
+    *fields, group_name, _ = rest
+    return run(input, weight, bias, residual, Call._make(fields), state.group_named(group_name))
+
+
+def _run_checkpointed(module: GraphModule, *arguments: Any, **options: Any) -> Any:
+    """torch's own operator is meant for a compiler. Run eagerly, it keeps every result."""
+    if context_fn := module.meta.get("_checkpoint_context_fn"):
+        options["context_fn"] = context_fn
+    options["use_reentrant"] = False
+    return checkpoint(module, *arguments, **options)

@@ -1,0 +1,1 @@
+"""Converting other people's norms and containers."""

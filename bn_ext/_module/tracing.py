@@ -1,0 +1,26 @@
+"""Our layers under `fx.symbolic_trace` and TorchScript."""
+
+import types
+from typing import Any
+
+from torch import nn
+
+from bn_ext._torch.modules import has_hooks
+
+
+def as_graph_node(layer: nn.Module, owner: Any, input: Any, extras: dict[str, Any]) -> Any:
+    """One node for the `forward` that the class `owner` defines. Stock's layers are leaves too."""
+    tracer, path = input.tracer, input.tracer.path_of_module(layer)
+    given = {name: value for name, value in extras.items() if value is not None}
+    if type(layer).forward is owner.forward and not has_hooks(layer):
+        return tracer.create_proxy("call_module", path, (input,), given)
+    # The tracer has recorded the hooks or a subclass's forward, which must not run a second time.
+    module = tracer.create_proxy("get_attr", path, (), {})
+    return tracer.create_proxy("call_method", owner._traced_method, (module, input), given)
+
+
+def renamed(method: Any, name: str) -> Any:
+    """TorchScript knows a method by its own name, and cannot call `super().forward`."""
+    copy = types.FunctionType(method.__code__, method.__globals__, name)
+    copy.__annotations__ = method.__annotations__
+    return copy

@@ -1,0 +1,1 @@
+"""The kernels under autograd, as registered operators, and around collectives."""

@@ -1,0 +1,1 @@
+"""`summary`: what a model gains from bn_ext."""

@@ -1,1 +1,0 @@
-"""What lets our layers stand in other people's classes, containers and tools."""

@@ -1,1 +1,0 @@
-"""Synchronization: statistics over the batches of several processes."""

@@ -1,0 +1,201 @@
+"""The host's side of the CUDA target, in set-ups that the simulator plays."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import bn_ext
+from bn_ext import _kernels
+from bn_ext._kernels import devices
+from tests.support.parity import assert_same_gradients, assert_same_state, check_step, twins
+from tests.support.targets import on_kernels
+
+# Blocks share these channels on the card, and would meet at a grid barrier.
+SHARED = {"sim-tiny": (4000, 3), "sim-t4": (40_000, 3), "sim-h100": (40_000, 3)}
+
+
+def cooperates(card):
+    check_step(card, SHARED[card.name])
+    return any(launch["cooperative"] for launch in _kernels.module.take_launches())
+
+
+@pytest.mark.parametrize(
+    ("mishap", "cause", "remedy"),
+    [
+        ("driver_too_old", "driver is too old for the CUDA 13", "580 or newer"),
+        ("no_image", "not built for this GPU", "TORCH_CUDA_ARCH_LIST={architecture}"),
+        ("device_busy", "do not load (device is busy or unavailable)", "torch itself"),
+    ],
+)
+def test_the_probe_names_the_cause_and_the_remedy(card, mishap, cause, remedy):
+    card.pose(mishap)
+    found = _kernels.module.cuda_obstacle(0)
+    assert cause in found[0]
+    assert remedy.format(architecture="9.0" if card.name == "sim-h100" else "7.5") in found[1]
+    card.pose()
+    assert _kernels.module.cuda_obstacle(0) is None
+
+
+@pytest.mark.parametrize("mishap", ["none", "driver_too_old"])
+def test_each_device_is_probed_once(card, mishap):
+    card.pose(mishap)
+    host = _kernels.module.host
+    for device, is_new in [(0, True), (0, False), (1, True), (1, False), (0, False)]:
+        host.calls = []
+        _kernels.module.cuda_obstacle(device)
+        assert bool(host.calls) == is_new
+    assert host.current_device == 0
+
+
+def test_the_real_probe_survives_a_machine_without_a_gpu():
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    cause, remedy = _kernels.module.cuda_obstacle(0)
+    assert ("built without CUDA" in cause) == (not _kernels.module.cuda_architectures)
+    assert "bn_ext" in cause and remedy
+
+
+@pytest.mark.parametrize("before", [None, 0, 1])
+def test_the_device_is_restored_without_a_new_context(card, before):
+    host = _kernels.module.host
+    host.current_device, host.devices_with_context = before, {before} - {None}
+    _kernels.module.cuda_obstacle(2)
+    assert (host.current_device, host.devices_with_context) == (before, {before, 2} - {None})
+    check_step(card, (20, 5))
+    assert (host.current_device, host.devices_with_context) == (before, {before, 0, 2} - {None})
+
+
+@pytest.mark.parametrize("options", [{}, {"training": False}, {"ghost_batch_size": 2000}], ids=str)
+def test_a_call_asks_cuda_one_thing_besides_its_launches(card, options):
+    _kernels.module.cuda_obstacle(0)
+    _kernels.module.host.calls = []
+    check_step(card, SHARED[card.name], **options)
+    assert _kernels.module.host.calls == ["cuCtxGetDevice"] * 2
+
+
+def test_a_process_group_rules_out_cooperation(card, tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        assert not cooperates(card)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert cooperates(card)
+
+
+def test_the_environment_can_rule_out_cooperation(card, monkeypatch):
+    for setting, expected in [("0", False), ("1", True), ("", True)]:
+        monkeypatch.setenv("BN_EXT_COOPERATIVE", setting)
+        assert cooperates(card) == expected
+    monkeypatch.setenv("BN_EXT_COOPERATIVE", "no")
+    with pytest.raises(RuntimeError, match="BN_EXT_COOPERATIVE must be 0, 1 or unset, not 'no'"):
+        cooperates(card)
+
+
+def test_a_call_that_only_reduces_does_not_cooperate(card):
+    input, gradient = torch.randn(2, *SHARED[card.name])
+    layer = bn_ext.BatchNorm1d(3)
+    output = layer(input)
+    _kernels.module.take_launches()
+    with on_kernels(1):
+        output.backward(gradient)
+    launches = _kernels.module.take_launches()
+    assert launches[0]["slabs"] > 1 and not any(launch["cooperative"] for launch in launches)
+    torch.testing.assert_close(layer.bias.grad, gradient.double().sum(0).float(), rtol=1e-4, atol=0)
+
+
+def test_no_memory_for_the_workspace_is_torchs_own_error(card):
+    layer = bn_ext.BatchNorm1d(3)
+    card.pose("out_of_memory")
+    with pytest.raises(torch.OutOfMemoryError, match="could not allocate its workspace"):
+        layer(torch.randn(SHARED[card.name]))
+    assert layer.num_batches_tracked == 0
+
+
+def test_a_cuda_error_becomes_an_exception(card):
+    layer = bn_ext.BatchNorm1d(3)
+    card.pose("launch_fails")
+    with pytest.raises(RuntimeError, match="CUDA error while launching a kernel: unspecified"):
+        layer(torch.randn(9, 3))
+    assert layer.num_batches_tracked == 0
+
+
+def configure_cuda(folder, programs, **variables):
+    """Runs the build's search for CUDA, with shell scripts in place of the given programs."""
+    for name, script in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    found_first = {"CUDACXX": str(folder / "nvcc"), "PATH": f"{folder}:{os.environ['PATH']}"}
+    return subprocess.run(
+        [sys.executable, "-m", "cmake", "-P", Path(__file__).parents[1] / "csrc/cmake/cuda.cmake"],
+        env=os.environ | found_first | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("cards", "asked", "built"),
+    [
+        ("8.6", "", "8.6+PTX"),
+        ("10.0 8.6 10.0", "", "8.6 10.0+PTX"),
+        ("6.1 8.6", "", "8.6+PTX"),
+        ("12.0", "", "7.5 8.0 9.0 10.0+PTX"),
+        ("", "", "7.5 8.0 9.0 10.0+PTX"),
+        ("8.6", "all", "7.5 8.0 9.0 10.0+PTX"),
+        ("8.6", "9.0", "9.0"),
+    ],
+)
+def test_the_build_is_for_the_cards_that_are_present(tmp_path, cards, asked, built):
+    programs = {
+        "nvcc": r"echo release 12.8; printf 'sm_%s\n' 61 75 80 86 90 100",
+        "nvidia-smi": rf"printf '%s\n' {cards}",
+    }
+    ended = configure_cuda(tmp_path, programs, BN_EXT_CUDA="", TORCH_CUDA_ARCH_LIST=asked)
+    assert ended.stdout.strip() == f"-- Compiling the CUDA kernels for {built}"
+
+
+@pytest.mark.parametrize("required", ["", "1"])
+def test_an_old_nvcc_is_left_out_unless_cuda_is_required(tmp_path, required):
+    nvcc = "echo 'Cuda compilation tools, release 11.5, V11.5.119'"
+    ended = configure_cuda(tmp_path, {"nvcc": nvcc}, BN_EXT_CUDA=required)
+    said = " ".join(ended.stderr.split())
+    assert "need nvcc 12 or newer" in said and "release 11.5" in said
+    assert (ended.returncode == 0) == ("Building without CUDA" in said) == (not required)
+
+
+@pytest.fixture
+def cpu_as_a_gpu(monkeypatch):
+    """Has Python ask about GPU 0 for the CPU tensors that the simulator takes."""
+    asked = devices.device_obstacle.__wrapped__
+    for module in (bn_ext._ops.obstacles, bn_ext._graph.operators):
+        monkeypatch.setattr(module, "device_obstacle", lambda _: asked(torch.device("cuda", 0)))
+    # The native shortcut asks only about tensors that are on a GPU.
+    monkeypatch.setattr(_kernels.module, "try_layer", lambda *_: None)
+    monkeypatch.setattr(_kernels.module, "try_call", lambda *_: None)
+    devices._warn_once.cache_clear()
+
+
+def test_kernels_that_cannot_load_give_one_warning_and_right_results(
+    card, cpu_as_a_gpu, fresh_compiler
+):
+    card.pose("driver_too_old")
+    ours, stock = twins(torch.nn.BatchNorm1d(4), card)
+    compiled = [
+        torch.compile(ours, backend=each, fullgraph=True) for each in ("aot_eager", "bn_ext")
+    ]
+    with (
+        pytest.warns(UserWarning, match="too old.*580 or newer") as caught,
+        bn_ext.explain() as explanation,
+    ):
+        for run in (ours, ours, *compiled):
+            input = torch.randn(9, 4)
+            for model in (run, stock):
+                model(input).sin().sum().backward()
+    assert sum("580" in str(each.message) for each in caught) == 1
+    assert explanation.kernel_calls == 0 and "too old" in explanation.fallbacks[0]
+    assert_same_gradients(ours, stock)
+    assert_same_state(ours, stock)
