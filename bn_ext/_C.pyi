@@ -1,12 +1,15 @@
 """The native module, built from csrc/.
 
-A table of statistics is float64 of shape (ghost batches, 3, channels): the count, the mean and the
-biased variance. A function that runs kernels checks every argument first, and raises `Refusal`
-before it writes anything.
+A table of statistics is float64 of shape (groups, 3, channels). Each ghost batch has a group with
+its count, mean and biased variance. With `renorm`, as many groups again hold zeros, d and r. With
+an activation or without training, a last group holds zeros, and forward's bias and weight.
+
+A function that runs kernels checks every argument first, and raises `Refusal` before it writes
+anything.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from torch import Tensor
 from bn_ext._spec.activations import Fused
 from bn_ext._spec.call import Call
 
-_Maybe: TypeAlias = Tensor | None
+type _Maybe = Tensor | None
 
 class Refusal(ValueError): ...
 
@@ -35,12 +38,20 @@ def try_layer(
     lengths: Tensor | Sequence[int] | None,
     residual: _Maybe,
     fused: Fused | None,
+    dropout: float | None,
+    differentiate: Callable[..., Tensor],
     /,
 ) -> _Maybe:
-    """`try_call`, with the arguments that the layer holds. `fused` replaces its activation."""
+    """`try_call`, with the arguments that the layer holds. `fused` and `dropout` replace its."""
 
 def try_call(
-    input: Tensor, weight: _Maybe, bias: _Maybe, residual: _Maybe, call: Call, /
+    input: Tensor,
+    weight: _Maybe,
+    bias: _Maybe,
+    residual: _Maybe,
+    call: Call,
+    differentiate: Callable[..., Tensor],
+    /,
 ) -> _Maybe:
     """The output of an ordinary eager call, with its autograd node. None for any other call."""
 
@@ -79,12 +90,14 @@ def backward(
     needed: Sequence[bool],
     bias_dtype: torch.dtype | None,
     gradient_sums: _Maybe,
+    input_is_output: bool,
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe, _Maybe]:
     """The `needed` gradients of the input, the weight, the bias and the residual.
 
     `gradient_sums` is for synchronization. A call that needs the gradient of neither the input nor
-    the residual fills it, and any other call reads it.
+    the residual fills it, and any other call reads it. With `input_is_output`, the call is a ReLU
+    under running statistics, and `input` is forward's output.
     """
 
 def forward_into(
@@ -102,23 +115,6 @@ def forward_into(
 
     Synchronization calls it twice: without `output`, and then with the statistics of every rank.
     """
-
-def backward_into(
-    input: Tensor,
-    weight: _Maybe,
-    bias: _Maybe,
-    residual: _Maybe,
-    call: Call,
-    statistics: Tensor,
-    grad_output: Tensor,
-    grad_input: _Maybe,
-    grad_weight: _Maybe,
-    grad_bias: _Maybe,
-    grad_residual: _Maybe,
-    gradient_sums: _Maybe,
-    /,
-) -> None:
-    """`backward` into the caller's tensors. `grad_input` may be `grad_output`."""
 
 def kernel_calls() -> int: ...
 def instruction_sets() -> list[str]: ...

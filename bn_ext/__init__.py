@@ -1,14 +1,14 @@
 """Batch normalization for PyTorch on fused CPU and CUDA kernels."""
 
-from bn_ext import _kernels
+from bn_ext import _kernels, _pickles  # noqa: F401
 from bn_ext._convert.conversion import convert, revert
-from bn_ext._kernels.connection import connect
+from bn_ext._convert.frozen import declare_frozen
+from bn_ext._kernels import connection as _connection
 from bn_ext._kernels.explanation import explain
 from bn_ext._memory.block import save_memory
-from bn_ext._ops.autograd import BatchNormFunction
+from bn_ext._pooling import pool_statistics
 from bn_ext._summary.summary import summary
-from bn_ext._torch import names
-from bn_ext.functional import batch_norm
+from bn_ext.functional import BatchNormFunction, batch_norm
 from bn_ext.layers import (
     BatchNorm1d,
     BatchNorm2d,
@@ -19,11 +19,9 @@ from bn_ext.layers import (
     SyncBatchNorm,
 )
 
-connect(_kernels.module)
-names.warn_of_lack("uses PyTorch's operators in place of its kernels", names.MISSING)
-del connect, names
+_connection.connect(_kernels.module)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchNorm1d",
@@ -36,7 +34,9 @@ __all__ = [
     "SyncBatchNorm",
     "batch_norm",
     "convert",
+    "declare_frozen",
     "explain",
+    "pool_statistics",
     "revert",
     "save_memory",
     "summary",

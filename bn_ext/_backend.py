@@ -4,6 +4,8 @@ pyproject.toml registers it as an entry point.
 """
 
 import functools
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +15,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from bn_ext._dispatch.route import run
+from bn_ext._dispatch import entry
 from bn_ext._graph import fusion, nodes, operators
 from bn_ext._memory.recorder import followed
+from bn_ext._module.options import WithOptions
 from bn_ext._spec.call import Call
-from bn_ext._torch import state
-from bn_ext._torch.names import MISSING
+from bn_ext._torch import compiler, distributed, memory, names
+from bn_ext._torch.modules import StockBatchNorm
 
 # The names of each function's leading arguments.
 _STOCK_NORMS: dict[Any, tuple[str, ...]] = {
@@ -28,32 +31,54 @@ _STOCK_NORMS: dict[Any, tuple[str, ...]] = {
 _DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
 
 
-def compile_graph(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    if MISSING:
+def compile_graph(
+    module: GraphModule, example_inputs: list[Any], *, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The only option is "fuse_dropout", whose masks differ from stock's for the same seed."""
+    options = dict(options or {})
+    with_dropout = bool(options.pop("fuse_dropout", False))
+    if options:
+        raise ValueError(f"the bn_ext backend has no option {next(iter(options))!r}")
+    if names.KERNELS.missing or names.GRAPHS.missing:
         return module.forward
+    _warn_of_sharded_norms()
     # A checkpoint or a branch has a graph of its own.
     for each in module.modules():
         if isinstance(each, GraphModule):
-            _rewrite(each)
+            _rewrite(each, with_dropout)
     return functools.partial(followed, module.forward)
 
 
-def _rewrite(module: GraphModule) -> None:
+def _warn_of_sharded_norms() -> None:
+    """Dynamo runs a stock norm that FSDP2 shards by itself outside of every graph."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    for kind in [] if sharded is None else sharded.__subclasses__():
+        if issubclass(kind, StockBatchNorm) and not issubclass(kind, WithOptions):
+            warnings.warn(
+                "The bn_ext backend cannot reach a stock norm that FSDP2 shards by itself. "
+                "Call bn_ext.convert(model) before fully_shard.",
+                stacklevel=1,
+            )
+
+
+def _rewrite(module: GraphModule, with_dropout: bool) -> None:
     graph = module.graph
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in _STOCK_NORMS:
             _adopt(node)
     norms = [node for node in graph.nodes if node.target in fusion.NORMS]
     for norm in norms:
-        fusion.fold(norm)
+        fusion.fuse_neighbours(norm, with_dropout)
     for norm in norms:
         norm.target = _run_norm
+    for node in graph.find_nodes(op="call_function", target=F.dropout) if with_dropout else ():
+        node.target = entry.dropout
     for node in graph.find_nodes(
         op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
     ):
         node.target = _run_checkpointed
     # `save_memory` must see `.data` being read, and Dynamo's own way to read it is invisible.
-    for node in graph.find_nodes(op="call_function", target=state.get_data):
+    for node in [each for each in graph.nodes if each.target is memory.get_data]:
         node.target, node.args = getattr, (*node.args, "data")
     module.recompile()
 
@@ -68,9 +93,8 @@ def _adopt(node: Node) -> None:
     operands = given.pop("input"), given.pop("weight"), given.pop("bias"), None
     buffers = [nodes.value_of(given[name]) for name in ("running_mean", "running_var")]
     # A tensor subclass may have a batch norm of its own, and stock has an error for the other case.
-    if type(nodes.value_of(operands[0])) is not state.FakeTensor or any(
-        each is not None and each.requires_grad for each in buffers
-    ):
+    is_subclass = any(compiler.is_foreign_subclass(nodes.value_of(each)) for each in operands)
+    if is_subclass or any(each is not None and each.requires_grad for each in buffers):
         return
     call = Call(**given, update=given["training"])
     if call.training is True and _counts_a_batch(count := node.prev):
@@ -80,7 +104,7 @@ def _adopt(node: Node) -> None:
 
 
 def _counts_a_batch(node: Node) -> bool:
-    """Stock's layer adds to its counter just before it normalizes."""
+    """Whether the node adds to a layer's counter, as stock does just before it normalizes."""
     if node.target != "add_" or node.users or node.kwargs or node.args[1:] != (1,):
         return False
     counter: Any = node.args[0]
@@ -89,12 +113,14 @@ def _counts_a_batch(node: Node) -> bool:
 
 
 def _run_norm(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
-    *fields, group_name, _ = rest
-    return run(input, weight, bias, residual, Call._make(fields), state.group_named(group_name))
+    *fields, group_name, _, _ = rest
+    return entry.normalize(
+        input, weight, bias, residual, Call._make(fields), distributed.group_named(group_name)
+    )
 
 
 def _run_checkpointed(module: GraphModule, *arguments: Any, **options: Any) -> Any:
-    """torch's own operator is meant for a compiler. Run eagerly, it keeps every result."""
+    """Replaces torch's checkpoint operator, which keeps every result when it is run eagerly."""
     if context_fn := module.meta.get("_checkpoint_context_fn"):
         options["context_fn"] = context_fn
     options["use_reentrant"] = False

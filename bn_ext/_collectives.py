@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bn_ext._torch import state
+from bn_ext._torch import distributed
 
 
 def active_group(process_group: Any) -> Any:
@@ -18,7 +18,7 @@ def active_group(process_group: Any) -> Any:
 
 
 def refuse_uneven_join() -> None:
-    if state.is_ddp_shadowing_finished_ranks():
+    if distributed.is_ddp_shadowing_finished_ranks():
         raise RuntimeError(
             "Under DistributedDataParallel.join(), a rank that runs out of batches would leave "
             "SyncBatchNorm's collectives waiting. Use join(throw_on_early_termination=True), or "
@@ -47,7 +47,7 @@ def gather(local: Tensor, group: Any) -> Tensor:
 
 
 def gather_in_graph(local: Tensor, group_name: str, ranks: int) -> Tensor:
-    operators, ones = state.functional_collectives(), [1] * ranks
+    operators, ones = distributed.functional_collectives, [1] * ranks
     if local.is_cpu:
         sent = operators.all_to_all_single(_for_each_rank(local, ranks), ones, ones, group_name)
     else:
@@ -66,12 +66,12 @@ def total(local: Tensor, group: Any) -> Tensor:
 def total_in_graph(local: Tensor, group_name: str, ranks: int) -> Tensor:
     if local.is_cpu:
         return gather_in_graph(local.reshape(1, -1), group_name, ranks).sum(0).view(local.shape)
-    operators = state.functional_collectives()
+    operators = distributed.functional_collectives
     return operators.wait_tensor(operators.all_reduce(local, "sum", group_name))
 
 
 class Summed(torch.autograd.Function):
-    """From a value on each rank to their one sum. A `known` sum spares the collective."""
+    """Adds up a value from each rank. A `known` sum spares the collective."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, known: Tensor | None, group: Any) -> Tensor:
@@ -86,7 +86,7 @@ class Summed(torch.autograd.Function):
 
 
 class Shared(torch.autograd.Function):
-    """The adjoint of `Summed`: one value, which each rank goes on to use."""
+    """Passes on one value, which each rank goes on to use. It is the adjoint of `Summed`."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
@@ -96,3 +96,8 @@ class Shared(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return Summed.apply(gradient, None, ctx.group), None
+
+
+def can_run_in_graph(group: Any, device: torch.device) -> bool:
+    """Whether the functional collectives serve the device. gloo's crash on CUDA tensors."""
+    return device.type == "cpu" or f"{device.type}:nccl" in dist.get_backend_config(group)

@@ -1,39 +1,33 @@
 """The layers. Pickles name this module, so its classes stay here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.jit import is_scripting
 
-from bn_ext import _collectives as collectives
-from bn_ext import _interop as tools
-from bn_ext import _kernels
-from bn_ext._dispatch.arguments import as_mask
-from bn_ext._dispatch.route import run
+from bn_ext import _collectives, _interop, _kernels
+from bn_ext._dispatch.entry import normalize
 from bn_ext._module.options import WithOptions, watched
-from bn_ext._module.tracing import as_graph_node, renamed
-from bn_ext._reference import formula, stock
-from bn_ext._spec import checks
+from bn_ext._module.statistics import WideStatistics
+from bn_ext._module.tracing import as_graph_node
+from bn_ext._ops.autograd import differentiate
 from bn_ext._spec.activations import Fused
 from bn_ext._spec.call import Call, check_options, takes_options
-from bn_ext._torch.modules import StockBatchNorm, buffers_of
-
-_STATISTICS = ("running_mean", "running_var")
+from bn_ext._torch.modules import StockBatchNorm
 
 
-class FusedBatchNorm(WithOptions, StockBatchNorm):
+class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
     """What all the layers share. Each also derives from the stock class that it replaces."""
 
-    __constants__ = [*StockBatchNorm.__constants__, "_is_like_stock", "_has_peers"]  # noqa: RUF012
-    __jit_unused_properties__ = ["num_features", "eps", "_is_like_stock", "_has_peers"]  # noqa: RUF012
     _traced_method = "_normalize"
+    _may_synchronize = False
 
     num_features = watched("num_features")
-    eps = watched("eps")
+    # The native module tells by the second name whether a subclass has replaced the property.
+    eps = _watched_eps = watched("eps")
     weight_init = "ones"
 
     @takes_options
@@ -68,10 +62,10 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
         self,
         input: Tensor,
         mask: Tensor | None = None,
-        lengths: Tensor | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """Returns `activation(batch_norm(input) + residual)`, with 0 wherever there is padding.
+        """Returns `dropout(activation(batch_norm(input) + residual))`, with 0 for padding.
 
         Args:
             input: of shape (N, C, *), or (N, *, C) with `channel_dim=-1`. It may be jagged.
@@ -80,13 +74,10 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
             lengths: in place of a mask, the valid prefix of each sequence, as N integers.
             residual: like the input.
         """
-        if is_scripting():
-            return self._normalize_scripted(input, mask, lengths, residual)
-        else:
-            if isinstance(input, Proxy):
-                extras = {"mask": mask, "lengths": lengths, "residual": residual}
-                return as_graph_node(self, FusedBatchNorm, input, extras)
-            return self._normalize(input, mask, lengths, residual)
+        if isinstance(input, Proxy):
+            extras = {"mask": mask, "lengths": lengths, "residual": residual}
+            return as_graph_node(self, FusedBatchNorm, input, extras)
+        return self._normalize(input, mask, lengths, residual)
 
     def _normalize(
         self,
@@ -95,60 +86,30 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
         lengths: Tensor | Sequence[int] | None = None,
         residual: Tensor | None = None,
         fused: Fused | None = None,
+        dropout: float | None = None,
     ) -> Tensor:
-        """`fused` is an activation for this call alone, from the module that holds the layer."""
+        """`fused` and `dropout` are for this call alone, from the module that holds the layer."""
         self._check_input_dim(input)
-        if not is_dynamo_compiling():
-            output = _kernels.module.try_layer(self, input, mask, lengths, residual, fused)
+        group = self._group() if self._may_synchronize else None
+        # The first step of `route`, taken here because reading a layer is slow in Python.
+        if group is None and not is_dynamo_compiling():
+            output = _kernels.module.try_layer(
+                self, input, mask, lengths, residual, fused, dropout, differentiate
+            )
             if output is not None:
                 return output
-        return self._route(input, mask, lengths, residual, fused, None)
+        call = self._call(mask, lengths, fused, dropout)
+        return normalize(input, self.weight, self.bias, residual, call, group)
 
-    def _route(
-        self, input: Tensor, mask: Any, lengths: Any, residual: Any, fused: Any, group: Any
-    ) -> Tensor:
-        call = self._call(mask, lengths)
-        if fused is not None:
-            call = call._replace(activation=fused[0], negative_slope=fused[1])
-        return run(input, self.weight, self.bias, residual, call, group)
-
-    _stock_forward = renamed(StockBatchNorm.forward, "_stock_forward")
-
-    @property
-    def _has_peers(self) -> bool:
-        return False
-
-    @property
-    def _is_like_stock(self) -> bool:
-        dtypes = {each.dtype for each in (self.weight, self.running_mean) if each is not None}
-        return len(dtypes) < 2 and not self.options_beyond_stock()
-
-    def _normalize_scripted(
-        self, input: Tensor, mask: Tensor | None, lengths: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
-        if self._has_peers and self.training:
-            raise RuntimeError("TorchScript cannot synchronize a SyncBatchNorm, so it cannot train")
-        if self._is_like_stock and mask is None and lengths is None and residual is None:
-            return self._stock_forward(input)
-        self._check_input_dim(input)
-        if mask is not None:
-            mask = as_mask(mask, input, Call(*self._option_values).channel_dim)
-        call = self._call(mask, lengths)
-        checks.check_length_range(input, call)
-        as_stock = stock.can_express(call)
-        return formula.batch_norm(input, self.weight, self.bias, residual, call, as_stock)
-
-    def _call(self, mask: Tensor | None, lengths: Tensor | None) -> Call:
-        trains = self.training and not Call(*self._option_values).frozen
+    def _call(self, mask: Any, lengths: Any, fused: Fused | None, dropout: float | None) -> Call:
+        trains = self.training and not self._is_frozen()
         mean, var = self.running_mean, self.running_var
-        counter: Tensor | None = None
-        if trains:
-            counter = self.num_batches_tracked
         return Call(  # type: ignore[misc]
-            *self._option_values,
+            *self._options_in_force(fused, dropout),
             running_mean=mean,
             running_var=var,
-            num_batches_tracked=counter,
+            num_batches_tracked=self.num_batches_tracked if trains else None,
+            pool=self._pooled_moments if trains else None,
             mask=mask,
             lengths=lengths,
             training=trains or (mean is None and var is None),
@@ -156,6 +117,12 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
             momentum=self.momentum,
             eps=self.eps,
         )
+
+    def _group(self) -> Any:
+        """The process group that this call synchronizes over, or None."""
+        if not self.training or self._is_frozen():
+            return None
+        return _collectives.active_group(self.process_group)
 
     def _check_options(self, options: dict[str, Any]) -> None:
         check_options(options)
@@ -165,7 +132,7 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
 
     def reset_running_stats(self) -> None:
         # swa_utils.update_bn resets and then relies on updates, which a frozen layer never makes.
-        if "frozen" not in self._changed_options():
+        if not self._is_frozen():
             StockBatchNorm.reset_running_stats(self)
 
     def reset_parameters(self) -> None:
@@ -184,56 +151,12 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
         changed = self._changed_options().items()
         return ", ".join([text, *(f"{name}={value!r}" for name, value in changed)])
 
-    # The running statistics stay in at least float32. In half precision a variance overflows, and
-    # a small update is rounded away.
-
-    def _widen_running_statistics(self, originals: dict[str, Any] | None = None) -> None:
-        buffers = buffers_of(self)
-        for name in _STATISTICS:
-            if (buffer := buffers.get(name)) is not None and buffer.dtype in checks.HALF_DTYPES:
-                buffers[name] = (originals or buffers)[name].to(buffer.device, torch.float32)
-
-    def _narrowed_running_statistics(self) -> dict[str, Tensor]:
-        """The buffers that stock would hold in another dtype: that of the parameters."""
-        dtype = next((each.dtype for each in self.parameters(recurse=False)), None)
-        wide = {name: buffers_of(self).get(name) for name in _STATISTICS}
-        if dtype not in checks.HALF_DTYPES or any(each is None for each in wide.values()):
-            return {}
-        narrow = {name: each.to(dtype) for name, each in wide.items()}  # type: ignore[union-attr]
-        for name, each in narrow.items():
-            has_values = not (each.is_meta or nn.parameter.is_lazy(each))
-            if has_values and each.isinf().sum() > wide[name].isinf().sum():  # type: ignore[union-attr]
-                raise ValueError(f"stock keeps {name} in {dtype}, where it overflows")
-        return narrow
-
-    def _narrow_running_statistics(self) -> None:
-        buffers_of(self).update(self._narrowed_running_statistics())
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        originals = dict(buffers_of(self))
-        super()._apply(fn, recurse)
-        self._widen_running_statistics(originals)
-        # Module.type casts even the counter, which would then stall.
-        if (
-            counter := buffers_of(self).get("num_batches_tracked")
-        ) is not None and counter.is_floating_point():
-            self.num_batches_tracked = originals["num_batches_tracked"].to(
-                counter.device, torch.int64
-            )
-        return self
-
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        super()._load_from_state_dict(*arguments, **keywords)
-        self._widen_running_statistics()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._widen_running_statistics()
-
     # A tool walks the modules before it looks a class up, and may have been imported after us.
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, nn.Module]]:
         self._enter_in_tables()
+        if not is_dynamo_compiling() and self._is_frozen():
+            _interop.check_reader(self)
         return super().named_modules(*arguments, **keywords)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
@@ -243,7 +166,7 @@ class FusedBatchNorm(WithOptions, StockBatchNorm):
     def _enter_in_tables(self) -> None:
         if not is_dynamo_compiling():
             kind = type(self)
-            tools.enter_in_tables(
+            _interop.enter_in_tables(
                 kind, vars(kind).get("_original") or STOCK_CLASSES.get(kind, kind)
             )
 
@@ -267,6 +190,7 @@ class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
         renorm: (r_max, d_max) for batch renormalization. Training moves the batch's statistics
             towards the running ones, by at most these limits. Set the attribute to change them.
         frozen: always use the running statistics, and never update them.
+        dropout: in training mode, the probability of zeroing an element of the output.
 
     Example:
         >>> layer = bn_ext.BatchNorm1d(64, activation="relu")
@@ -395,6 +319,8 @@ class SyncBatchNorm(FusedBatchNorm, nn.SyncBatchNorm):
         torch.Size([32, 8])
     """
 
+    _may_synchronize = True
+
     @takes_options
     def __init__(
         self,
@@ -424,31 +350,9 @@ class SyncBatchNorm(FusedBatchNorm, nn.SyncBatchNorm):
         if options.get("ghost_batch_size") is not None:
             raise ValueError("ghost batches are local to a process, so they cannot be synchronized")
 
-    def _normalize(
-        self,
-        input: Tensor,
-        mask: Tensor | None = None,
-        lengths: Tensor | Sequence[int] | None = None,
-        residual: Tensor | None = None,
-        fused: Fused | None = None,
-    ) -> Tensor:
-        if (group := self._group()) is None:
-            return FusedBatchNorm._normalize(self, input, mask, lengths, residual, fused)
-        self._check_input_dim(input)
-        return self._route(input, mask, lengths, residual, fused, group)
-
-    @property
-    def _has_peers(self) -> bool:
-        is_frozen = Call(*self._option_values).frozen
-        return not is_frozen and collectives.active_group(self.process_group) is not None
-
-    def _group(self) -> Any:
-        trains = self.training and not Call(*self._option_values).frozen
-        return collectives.active_group(self.process_group) if trains else None
-
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, nn.Module]]:
         # That check is for stock's layer, which has no CPU kernels.
-        if not is_dynamo_compiling() and tools.is_asked_by_ddps_device_check():
+        if not is_dynamo_compiling() and _interop.is_asked_by_ddps_device_check():
             return iter(())
         return super().named_modules(*arguments, **keywords)
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bn_ext._graph import operators
 from tests.support.targets import CARDS, INSTRUCTION_SETS, Target
 
 FIXTURES = {
@@ -97,3 +98,12 @@ def set_threads():
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def kernels_at_any_size(monkeypatch):
+    """Has the compiler use the kernels for every norm, as it does for a large one on the CPU."""
+    monkeypatch.setattr(operators, "_compiler_does_better", lambda *_: False)
+    # Its caches on disk must not mix these graphs with the usual ones.
+    with torch.compiler.config.patch(cache_key_tag="kernels at any size"):
+        yield

@@ -6,15 +6,15 @@ instance of its class, and its `super().forward` reaches our kernels.
 """
 
 import functools
-import inspect
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
-from bn_ext._convert import foreign
+from bn_ext._convert import foreign, frozen, own_forward
 from bn_ext._convert.sequential import Sequential
 from bn_ext._module.options import WithOptions
+from bn_ext._module.statistics import WideStatistics
 from bn_ext._torch.modules import StockBatchNorm, registries
 from bn_ext.layers import STOCK_CLASSES, FusedBatchNorm, SyncBatchNorm
 
@@ -22,18 +22,17 @@ _OUR_CLASSES: dict[type, type] = {stock: ours for ours, stock in STOCK_CLASSES.i
     StockBatchNorm: FusedBatchNorm,
     nn.Sequential: Sequential,
 }
-_OUR_FORWARDS = {each.forward for each in (FusedBatchNorm, Sequential, *foreign.ADAPTERS.values())}
 # What a converted layer gains, and its own class must not hide.
 _RESERVED = {
     name
-    for kind in (WithOptions, FusedBatchNorm, SyncBatchNorm)
+    for kind in (WithOptions, WideStatistics, FusedBatchNorm, foreign.FrozenNorm)
     for name in vars(kind)
     if name.startswith("_") and not name.startswith("__") and not hasattr(nn.SyncBatchNorm, name)
 }
 
 
 def class_of(module: nn.Module) -> Any:
-    """A parametrized module has a class of its own on top of this one."""
+    """The module's class, without the one that parametrization puts on top of it."""
     return parametrize.type_before_parametrizations(module)
 
 
@@ -44,7 +43,7 @@ def set_class(module: nn.Module, kind: type) -> None:
 
 
 def original_class(kind: type) -> type:
-    """What `revert` gives. A user's subclass of one of our layers stays as it is."""
+    """The class that `revert` gives. A user's subclass of one of our layers stays as it is."""
     if kind is Sequential:
         return nn.Sequential
     return vars(kind).get("_original") or STOCK_CLASSES.get(kind, kind)
@@ -60,24 +59,42 @@ def converted_class(original: Any, sync: bool) -> Any:
         return _derive(original, (SyncBatchNorm, ours), sync, named_after=SyncBatchNorm)
     if issubclass(original, SyncBatchNorm if sync else WithOptions | Sequential):
         return original
-    base = next(filter(_is_known, original.__mro__[1:]), None)
+    base: Any = next(filter(_is_known, original.__mro__[1:]), None)
     below = () if base is None else (converted_class(base, sync),)
-    adapter = foreign.adapter_for(original)
-    above = () if adapter is None else (adapter,)
-    return _derive(original, (*above, original, *below), sync, named_after=original)
+    # Without a known base it is a declared frozen class. A process that only loads a pickle may
+    # not have declared it.
+    if adapter := foreign.adapter_for(original) or (None if below else foreign.FrozenNorm):
+        return _derive(original, (adapter, original, *below), sync, original)
+    if original.forward is base.forward:
+        return _derive(original, (original, *below), sync, original)
+    above = own_forward.mixin_above(original)
+    if issubclass(original, nn.Sequential):
+        return _derive(
+            original, (above, original, *below), sync, original, forward=original.forward
+        )
+    return _derive(
+        original,
+        (above, original, own_forward.mixin_below(), *below),
+        sync,
+        original,
+        forward=own_forward.checked_forward(original),
+        _widens_statistics=issubclass(original, WithOptions),
+    )
 
 
 def _is_known(kind: type) -> bool:
     return kind in _OUR_CLASSES or kind in STOCK_CLASSES or foreign.adapter_for(kind) is not None
 
 
-def _derive(original: Any, bases: tuple[type, ...], sync: bool, named_after: type) -> type:
+def _derive(
+    original: Any, bases: tuple[type, ...], sync: bool, named_after: type, **members: Any
+) -> type:
     def reduce(module: nn.Module, protocol: int) -> Any:
         if type(module) is not derived:
             return super(derived, module).__reduce_ex__(protocol)  # type: ignore[misc]
         return new_converted, (original, sync), module.__getstate__()
 
-    members: dict[str, Any] = {"_original": original, "__reduce_ex__": reduce}
+    members |= {"_original": original, "__reduce_ex__": reduce}
     for name in ("__module__", "__qualname__", "__doc__"):
         members[name] = getattr(named_after, name)
     if becomes := getattr(original, "cls_to_become", None):
@@ -87,33 +104,29 @@ def _derive(original: Any, bases: tuple[type, ...], sync: bool, named_after: typ
 
 
 def new_converted(original: type, sync: bool) -> nn.Module:
-    """A derived class has no name to be pickled by. Pickles name this, so it stays here."""
+    """An empty instance of a converted class. Pickles call this, since the class has no name."""
     kind = converted_class(original, sync)
     return kind.__new__(kind)
+
+
+def frozen_form(norm: nn.Module) -> frozen.Form | None:
+    """What a norm of a declared frozen class computes. None if it is no such norm, or no norm."""
+    declared = next(filter(frozen.is_declared, original_class(class_of(norm)).__mro__), None)
+    return None if declared is None else frozen.examine(norm, declared)
 
 
 def why_unreachable(module: nn.Module) -> str | None:
     """Why changing the module's class would not bring its calls to our forward, or None."""
     kind = original_class(class_of(module))
     if not any(map(_is_known, kind.__mro__)):
-        return "its class is not one that bn_ext knows"
+        return "its class is not one that bn_ext knows (if it is frozen, see declare_frozen)"
     if "forward" in vars(module):
         return "its forward has been replaced on the instance"
-    if not isinstance(module, WithOptions | nn.Sequential):
-        names = {*dir(kind), *(name for each in registries(module) for name in each)}
-        if clashes := sorted(names & _RESERVED):
-            return f"it has a {clashes[0]} of its own, and bn_ext needs that name"
-    for each in converted_class(kind, False).__mro__:
-        forward = vars(each).get("forward")
-        if forward in _OUR_FORWARDS:
-            break
-        if forward is not None and not _calls_super(forward):
-            return f"{each.__name__}.forward does not leave the work to super().forward"
+    if isinstance(module, WithOptions | nn.Sequential):
+        return None
+    names = {*dir(kind), *(name for each in registries(module) for name in each)}
+    if clashes := sorted(names & _RESERVED):
+        return f"it has a {clashes[0]} of its own, and bn_ext needs that name"
+    if any(map(frozen.is_declared, kind.__mro__)) and frozen_form(module) is None:
+        return "its forward is not a plain frozen batch norm"
     return None
-
-
-def _calls_super(forward: Any) -> bool:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    names = set(code.co_names) if code else set()
-    # `super(self.__class__, self)` would call itself, once a class derives from it.
-    return {"super", "forward"} <= names and not names & {"batch_norm", "__class__"}

@@ -4,28 +4,26 @@ Only classes change, so parameters, hooks and every reference to a module stay a
 """
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
-from bn_ext._convert import classes, survey
+from bn_ext._convert import classes, placeholders, survey
 from bn_ext._convert.sequential import Sequential
 from bn_ext._module.options import OWN_ATTRIBUTES, WithOptions
 from bn_ext._spec.call import check_options, takes_options
 from bn_ext._torch.modules import buffers_of
 from bn_ext.layers import FusedBatchNorm, SyncBatchNorm
 
-Model = TypeVar("Model", bound=nn.Module)
-
 
 @takes_options
-def convert(
+def convert[Model: nn.Module](
     model: Model,
     *,
     fuse_activation: bool = False,
+    fuse_dropout: bool = False,
     sync: bool = False,
     process_group: Any = None,
     **options: Any,
@@ -35,9 +33,13 @@ def convert(
     Each layer stays an instance of its class. A norm that cannot be reached gives a warning, or
     with `sync` or an option a `ValueError`, and then nothing changes.
 
+    A half-precision model gets float32 running statistics. Call `revert` before you hand its
+    tensors to stock's layers, as `load_state_dict(assign=True)` does.
+
     Args:
         model: any module, or a bare layer.
         fuse_activation: each `nn.Sequential` runs a norm and the activation beside it as one call.
+        fuse_dropout: also the `nn.Dropout` after them. Its masks then differ from stock's.
         sync: every norm becomes a `bn_ext.SyncBatchNorm`.
         process_group: the ranks to synchronize over. None is all of them.
         The others: options of `bn_ext.BatchNorm1d`. Those that are given are set on every layer.
@@ -63,12 +65,14 @@ def convert(
             else:
                 left_behind.append(f"{survey.title(name)}, since {reason}")
 
-    _unfold_activations(model)
+    placeholders.restore_activations(model)
     for norm, kind in reached.items():
         _convert_layer(norm, kind, process_group, options)
-    for container in _containers_to_fuse(model) if fuse_activation else ():
+    for container in _containers_to_fuse(model) if fuse_activation or fuse_dropout else ():
         original = classes.original_class(classes.class_of(container))
         classes.set_class(container, classes.converted_class(original, False))
+        if fuse_dropout:
+            vars(container)["_fuses_dropout"] = True
     if left_behind:
         warnings.warn(
             f"bn_ext.convert left {len(left_behind)} of the norms as they were, such as "
@@ -78,7 +82,7 @@ def convert(
     return model
 
 
-def revert(model: Model) -> Model:
+def revert[Model: nn.Module](model: Model) -> Model:
     """Gives every converted module in `model` its original class back, and returns `model`.
 
     A layer that was built from one of bn_ext's classes becomes stock's. If stock cannot express
@@ -88,7 +92,7 @@ def revert(model: Model) -> Model:
         >>> type(bn_ext.revert(bn_ext.BatchNorm1d(8))) is nn.BatchNorm1d
         True
     """
-    folded = {norm for norm, _ in _folded_pairs(model)}
+    with_placeholder = {norm for norm, _ in placeholders.norms_with_placeholders(model)}
     originals: dict[nn.Module, type] = {}
     narrowed: dict[nn.Module, dict[str, Any]] = {}
     for name, module in model.named_modules():
@@ -100,20 +104,22 @@ def revert(model: Model) -> Model:
             continue
         with _naming("revert", name):
             for option, value in module.options_beyond_stock().items():
-                if option != "activation" or module not in folded:
+                if option != "activation" or module not in with_placeholder:
                     raise ValueError(f"stock has no {option}={value!r}")
             narrowed[module] = {}
             if isinstance(module, FusedBatchNorm):
                 narrowed[module] = module._narrowed_running_statistics()
 
-    _unfold_activations(model)
+    placeholders.restore_activations(model)
     for module, original in originals.items():
         if isinstance(module, SyncBatchNorm) and not issubclass(original, nn.SyncBatchNorm):
             del module.process_group
+        if isinstance(module, Sequential):
+            vars(module).pop("_fuses_dropout", None)
         classes.set_class(module, original)
     for module, buffers in narrowed.items():
         buffers_of(module).update(buffers)
-        for attribute in OWN_ATTRIBUTES:
+        for attribute in (*OWN_ATTRIBUTES, "_frozen_form"):
             vars(module).pop(attribute, None)
     return model
 
@@ -139,6 +145,8 @@ def _checked_class(norm: nn.Module, sync: bool, options: dict[str, Any]) -> type
 
 def _convert_layer(norm: Any, kind: type, process_group: Any, options: dict[str, Any]) -> None:
     had_group = isinstance(norm, nn.SyncBatchNorm)
+    if not isinstance(norm, WithOptions) and (form := classes.frozen_form(norm)):
+        vars(norm)["_frozen_form"] = tuple(form)
     classes.set_class(norm, kind)
     norm._set_options(options)
     if isinstance(norm, SyncBatchNorm) and (process_group is not None or not had_group):
@@ -158,32 +166,3 @@ def _containers_to_fuse(model: nn.Module) -> list[nn.Sequential]:
         and not type(container).__module__.startswith("torch.ao")
         and (isinstance(container, Sequential) or classes.why_unreachable(container) is None)
     ]
-
-
-class FoldedActivation(nn.Identity):
-    """In pickles of release 0.1.0, it holds the place of an activation that the norm before it
-    applies. `convert` and `revert` turn it back into that activation."""
-
-    original: tuple[nn.Module]
-
-    def extra_repr(self) -> str:
-        return repr(self.original[0])
-
-
-def _folded_pairs(model: nn.Module) -> list[tuple[Any, FoldedActivation]]:
-    return [
-        (norm, follower)
-        for container in model.modules()
-        if isinstance(container, nn.Sequential)
-        for norm, follower in itertools.pairwise(container)
-        if isinstance(norm, FusedBatchNorm) and isinstance(follower, FoldedActivation)
-    ]
-
-
-def _unfold_activations(model: nn.Module) -> None:
-    for norm, placeholder in _folded_pairs(model):
-        norm._set_options({"activation": None, "negative_slope": 0.01})
-        # In place, since a slice of the container shares the placeholder.
-        (activation,) = vars(placeholder).pop("original")
-        placeholder.__class__ = type(activation)  # type: ignore[assignment]
-        vars(placeholder).update(vars(activation) | vars(placeholder))

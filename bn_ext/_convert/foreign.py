@@ -1,6 +1,6 @@
-"""Forwards for the norms of timm and torchvision, which do their own arithmetic.
+"""Forwards for other people's norms that do their own arithmetic.
 
-Their classes are known by name, so neither library is imported.
+Their classes are known by name, so none of their libraries is imported.
 """
 
 from typing import Any
@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.jit import is_scripting
 
-from bn_ext._convert.fusion import activation_at, may_fuse_now
-from bn_ext._dispatch.route import run
+from bn_ext._convert import frozen
+from bn_ext._convert.neighbours import activation_at, may_fuse_now
+from bn_ext._dispatch import entry
 from bn_ext._module.options import WithOptions, watched
 from bn_ext._module.tracing import as_graph_node
-from bn_ext._reference import formula
-from bn_ext._spec.activations import Fused
+from bn_ext._spec.activations import Fused, activate
 from bn_ext._spec.call import Call
 
 
 def own_activation(layer: Any) -> Fused | None:
     """What one of timm's layers can fuse of its children `drop` and `act`."""
-    if layer._has_activation():
+    if layer._has_activation() or layer._has_dropout():
         return None
     followers = _followers(layer)
     found = activation_at(followers, 0)
-    return found[0] if found and found[1] == len(followers) else None
+    if not found or found[1] != len(followers):
+        return None
+    return None if isinstance(layer, FrozenNorm) and not layer._may_fuse(found[0]) else found[0]
 
 
 def _followers(layer: nn.Module) -> list[nn.Module]:
@@ -33,7 +34,7 @@ def _followers(layer: nn.Module) -> list[nn.Module]:
 
 
 def _normalize_and_activate(layer: Any, x: Tensor, **extras: Any) -> Tensor:
-    if may_fuse_now() and (fused := own_activation(layer)):
+    if type(x) is Tensor and may_fuse_now() and (fused := own_activation(layer)):
         return layer._normalize(x, fused=fused, **extras)
     x = layer._normalize(x, **extras)
     for module in _followers(layer):
@@ -54,20 +55,18 @@ class NormThenActivation(nn.Module):
         lengths: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if is_scripting():
-            return self.act(self.drop(self._normalize_scripted(x, mask, lengths, residual)))  # type: ignore[operator]
-        else:
-            extras = {"mask": mask, "lengths": lengths, "residual": residual}
-            if isinstance(x, Proxy):
-                return as_graph_node(self, NormThenActivation, x, extras)
-            return self._normalize_and_activate(x, mask=mask, lengths=lengths, residual=residual)
+        extras = {"mask": mask, "lengths": lengths, "residual": residual}
+        if isinstance(x, Proxy):
+            return as_graph_node(self, NormThenActivation, x, extras)
+        return self._normalize_and_activate(x, mask=mask, lengths=lengths, residual=residual)
 
 
 class FrozenNorm(WithOptions):
-    """For FrozenBatchNorm2d, which keeps its weight, bias and statistics in buffers."""
+    """For a frozen class, which keeps its weight, bias and statistics in buffers."""
 
-    __jit_unused_properties__ = ["eps"]  # noqa: RUF012
     _traced_method = "_normalize"
+    # What `frozen.examine` found, as a plain tuple for the sake of pickles.
+    _frozen_form = tuple(frozen.TORCHVISIONS)
 
     eps = watched("eps")
     weight: Tensor
@@ -76,35 +75,46 @@ class FrozenNorm(WithOptions):
     running_var: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_scripting():
-            return self._normalize_scripted(x)
-        else:
-            if isinstance(x, Proxy):
-                return as_graph_node(self, FrozenNorm, x, {})
-            return self._normalize(x)
+        if isinstance(x, Proxy):
+            return as_graph_node(self, FrozenNorm, x, {})
+        return self._normalize(x)
 
-    def _call(self) -> Call:
-        mean, var, eps = self.running_mean, self.running_var, float(self.eps)
-        return Call(*self._option_values, running_mean=mean, running_var=var, eps=eps)  # type: ignore[misc]
+    def _eps(self) -> float:
+        literal = self._frozen_form[0]
+        return float(self.eps if literal is None else literal)  # type: ignore[arg-type]
 
-    def _normalize_scripted(self, x: Tensor) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, self.weight.dtype))
-        return formula.batch_norm(x, self.weight, self.bias, None, self._call())
+    def _may_fuse(self, activation: Fused | None, dropout: float | None = None) -> bool:
+        """Whether the fused call would keep no input, which the original lets its caller change."""
+        if activation is None or activation[0] == "relu_first" or not torch.is_grad_enabled():
+            return True
+        return activation[0] == "relu" and not dropout
 
-    def _normalize(self, x: Tensor, fused: Fused | None = None) -> Tensor:
-        call, weight, bias = self._call()._replace(frozen=True), self.weight, self.bias
-        if fused is not None:
-            call = call._replace(activation=fused[0], negative_slope=fused[1])
-        # The originals promote and broadcast, as any product of tensors does.
-        if x.dtype != weight.dtype:
-            dtype = torch.promote_types(x.dtype, weight.dtype)
-            x, weight, bias = x.to(dtype), weight.to(dtype), bias.to(dtype)
-            mean, var = self.running_mean.to(dtype), self.running_var.to(dtype)
-            call = call._replace(running_mean=mean, running_var=var)
-        if call.channel_dim != 1 or (x.dim() == 4 and x.shape[1] == weight.shape[0]):
-            return run(x, weight, bias, None, call)
+    def _normalize(
+        self, x: Tensor, fused: Fused | None = None, dropout: float | None = None
+    ) -> Tensor:
+        weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
+        options = self._options_in_force(fused, dropout)
+        call = Call(*options, running_mean=mean, running_var=var, eps=self._eps())  # type: ignore[misc]
+        _, ranks, is_product = self._frozen_form
+        fits = call.channel_dim != 1 or (x.dim() in ranks and x.shape[1] == len(weight))  # type: ignore[operator]
+        if fits and x.dtype == weight.dtype:
+            return entry.normalize(x, weight, bias, None, call)
+        if not is_product:
+            return self._with_own_forward(x, call)
+        # The original promotes and broadcasts, as any product of tensors does.
+        dtype = torch.promote_types(x.dtype, weight.dtype)
+        x, weight, bias, mean, var = (each.to(dtype) for each in (x, weight, bias, mean, var))
+        call = call._replace(running_mean=mean, running_var=var)
+        if fits:
+            return entry.normalize(x, weight, bias, None, call)
         x, _ = torch.broadcast_tensors(x, weight.reshape(1, -1, 1, 1))
-        return run(x.flatten(0, -4), weight, bias, None, call).reshape(x.shape)
+        return entry.normalize(x.flatten(0, -4), weight, bias, None, call).reshape(x.shape)
+
+    def _with_own_forward(self, x: Tensor, call: Call) -> Tensor:
+        """The call's output, for input on which the original's forward has not been examined."""
+        x = x.relu() if call.activation == "relu_first" else x
+        y = super().forward(x.movedim(call.channel_dim, 1)).movedim(1, call.channel_dim)
+        return entry.dropout(activate(y, call.activation, call.negative_slope), call.dropout)
 
 
 class FrozenNormThenActivation(FrozenNorm):
@@ -114,24 +124,22 @@ class FrozenNormThenActivation(FrozenNorm):
     _normalize_and_activate = _normalize_and_activate
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_scripting():
-            return self.act(self.drop(self._normalize_scripted(x)))  # type: ignore[operator]
-        else:
-            if isinstance(x, Proxy):
-                return as_graph_node(self, FrozenNormThenActivation, x, {})
-            return self._normalize_and_activate(x)
+        if isinstance(x, Proxy):
+            return as_graph_node(self, FrozenNormThenActivation, x, {})
+        return self._normalize_and_activate(x)
 
 
-ADAPTERS: dict[tuple[str, str], Any] = {
-    ("timm", "BatchNormAct2d"): NormThenActivation,
-    ("timm", "SyncBatchNormAct"): NormThenActivation,
-    ("timm", "FrozenBatchNormAct2d"): FrozenNormThenActivation,
-    # timm uses this one too.
-    ("torchvision", "FrozenBatchNorm2d"): FrozenNorm,
+_TIMMS: dict[str, type] = {
+    "BatchNormAct2d": NormThenActivation,
+    "SyncBatchNormAct": NormThenActivation,
+    "FrozenBatchNormAct2d": FrozenNormThenActivation,
 }
 
 
 def adapter_for(kind: type) -> type | None:
+    """The class whose forward replaces that of `kind`, or None."""
     if "_original" in vars(kind):
         return None
-    return ADAPTERS.get((kind.__module__.partition(".")[0], kind.__qualname__))
+    if kind.__module__.startswith("timm.") and kind.__qualname__ in _TIMMS:
+        return _TIMMS[kind.__qualname__]
+    return FrozenNorm if frozen.is_declared(kind) else None

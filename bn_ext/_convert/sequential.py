@@ -1,19 +1,24 @@
-"""The container that `convert(fuse_activation=True)` makes of an `nn.Sequential`."""
+"""The container that `convert` makes of an `nn.Sequential`, to fuse its modules."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.jit import is_scripting
+from torch.compiler import is_compiling
 
 from bn_ext._convert.foreign import FrozenNorm
-from bn_ext._convert.fusion import activation_at, may_fuse_now, skip_idle
+from bn_ext._convert.neighbours import activation_at, dropout_at, may_fuse_now, skip_idle
+from bn_ext._dispatch.entry import dropout
 from bn_ext._module.options import WithOptions
 from bn_ext._spec.activations import Fused
+from bn_ext._torch import modes
 from bn_ext._torch.modules import only_runs_forward
 from bn_ext.layers import FusedBatchNorm
 
 _BARE_FORWARDS = (FusedBatchNorm.forward, FrozenNorm.forward)
+# What a fusion starts with.
+_STARTS = (WithOptions, nn.ReLU)
 # Nothing else holds what these return.
 _FRESH_OUTPUTS = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -22,59 +27,71 @@ _FRESH_OUTPUTS = (
 
 
 class Fusion(NamedTuple):
+    """One call of a norm that does the work of several modules."""
+
     norm: Any
-    activation: Fused
+    activation: Fused | None
+    dropout: float | None
     end: int  # the index after the last module that the call covers
 
 
-def fusion_at(modules: Sequence[nn.Module], index: int) -> Fusion | None:
-    """The one call that does the work of `modules[index]` and of some that follow it."""
-    module = modules[index]
-    if isinstance(module, WithOptions):
-        found = activation_at(modules, index + 1) if _takes_activation(module) else None
-        return found and Fusion(module, *found)
-    # The norm would keep the ReLU's input for backward, and not overwrite it.
-    if type(module) is not nn.ReLU or index == 0 or type(modules[index - 1]) not in _FRESH_OUTPUTS:
+def fusion_at(modules: Sequence[nn.Module], index: int, with_dropout: bool) -> Fusion | None:
+    """The call that does the work of `modules[index]` and of some that follow it, if any."""
+    norm, activation, end = modules[index], None, index + 1
+    if type(norm) is nn.ReLU and _has_fresh_input(modules, index):
+        after = skip_idle(modules, end)
+        if after == len(modules) or activation_at(modules, after + 1):
+            return None
+        norm, activation, end = modules[after], ("relu_first", 0.01), after + 1
+    if not isinstance(norm, WithOptions) or not _is_bare(norm):
         return None
-    after = skip_idle(modules, index + 1)
-    if after == len(modules) or not _takes_activation(modules[after]):
+    if norm._has_activation():
+        if activation:
+            return None
+    elif not activation and (found := activation_at(modules, end)):
+        activation, end = found
+    probability = None
+    if with_dropout and (dropping := dropout_at(modules, end)):
+        probability, end = dropping
+    if isinstance(norm, FrozenNorm) and not norm._may_fuse(activation, probability):
         return None
-    is_unwatched = only_runs_forward(modules[index - 1]) and only_runs_forward(module)
-    if not is_unwatched or activation_at(modules, after + 1):
-        return None
-    return Fusion(modules[after], ("relu_first", 0.01), after + 1)
+    return Fusion(norm, activation, probability, end) if activation or probability else None
 
 
-def _takes_activation(module: Any) -> bool:
-    return (
-        type(module).forward in _BARE_FORWARDS
-        and not module._has_activation()
-        and only_runs_forward(module)
-    )
+def _has_fresh_input(modules: Sequence[nn.Module], index: int) -> bool:
+    """Whether nothing else sees the ReLU's input, which the norm would keep and not overwrite."""
+    is_fresh = index > 0 and type(modules[index - 1]) in _FRESH_OUTPUTS
+    return is_fresh and only_runs_forward(modules[index - 1]) and only_runs_forward(modules[index])
+
+
+def _is_bare(norm: Any) -> bool:
+    """Whether calling the norm runs our forward alone, and that does not end in a dropout."""
+    is_ours = type(norm).forward in _BARE_FORWARDS
+    return is_ours and not norm._has_dropout() and only_runs_forward(norm)
 
 
 class Sequential(nn.Sequential):
-    """Runs a norm and the activation beside it as one call, where nothing watches between them."""
+    """Runs a norm and its neighbours as one call, where nothing watches between them."""
 
-    # Without annotations, as in stock, so that TorchScript infers the type of the result.
-    def forward(self, input):  # type: ignore[no-untyped-def]
-        if is_scripting():
-            return self._run_in_turn(input)
-        else:
-            return self._run_fusing(input) if may_fuse_now() else self._run_in_turn(input)
+    _fuses_dropout = False
 
-    # jit.freeze drops a norm's unused branches, and so can fold it, only inside a called method.
-    def _run_in_turn(self, input):  # type: ignore[no-untyped-def]
-        for module in self:
-            input = module(input)
-        return input
-
-    def _run_fusing(self, input: Any) -> Any:
+    def forward(self, input: Any) -> Any:
+        if is_compiling():
+            return super().forward(input)
         modules, index = tuple(self), 0
+        may_fuse, with_dropout = may_fuse_now(), self._fuses_dropout
         while index < len(modules):
-            fusion = fusion_at(modules, index) if type(input) is Tensor else None
-            if fusion is None:
-                input, index = modules[index](input), index + 1
+            module = modules[index]
+            is_candidate = isinstance(module, _STARTS) and may_fuse and type(input) is Tensor
+            if is_candidate and (fusion := fusion_at(modules, index, with_dropout)):
+                norm, activation, probability, index = fusion
+                input = norm._normalize(input, fused=activation, dropout=probability)
+                continue
+            if with_dropout and type(module) is nn.Dropout and module.training:
+                # It must draw the mask that it would have drawn if fused.
+                with modes.Intercepting(F.dropout, dropout):
+                    input = module(input)
             else:
-                input, index = fusion.norm._normalize(input, fused=fusion.activation), fusion.end
+                input = module(input)
+            index += 1
         return input

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bn_ext._spec.call import Call, ghost_batch_count
-from bn_ext._torch import state
+from bn_ext._torch import tensors
 
 
 def run_on_values(
@@ -20,19 +20,18 @@ def run_on_values(
     group: Any,
 ) -> Tensor:
     """`run` normalizes dense input. The output shares the input's offsets."""
-    ragged_dim = state.ragged_dim(input)
-    if (ragged_dim, call.channel_dim) not in ((1, -1), (2, 1)):
+    ragged_dim = tensors.ragged_dim(input)
+    is_transposed = (ragged_dim, call.channel_dim, input.dim()) == (2, 1, 3)
+    if (ragged_dim, call.channel_dim) != (1, -1) and not is_transposed:
         raise ValueError(
             "jagged input must have shape (N, ragged, C) with channel_dim=-1, or be that transposed"
         )
     if call.lengths is not None:
         raise ValueError("jagged input has lengths of its own")
-    if ragged_dim == 2:
+    if is_transposed:
         residual = None if residual is None else residual.transpose(1, 2)
-        call = call._replace(channel_dim=-1) if input.dim() == 3 else call
-        return run_on_values(
-            run, input.transpose(1, 2), weight, bias, residual, call, group
-        ).transpose(1, 2)
+        call = call._replace(channel_dim=-1)
+        input = input.transpose(1, 2)
 
     values = input.values()
     residual = None if residual is None else _values_beside(input, residual, "residual")
@@ -57,7 +56,8 @@ def run_on_values(
                 for x, own_residual, own_mask in zip(*parts, strict=True)
             ]
         )
-    return state.jagged_like(input, output)
+    output = tensors.jagged_like(input, output)
+    return output.transpose(1, 2) if is_transposed else output
 
 
 def _values_beside(input: Tensor, other: Any, name: str) -> Tensor:
@@ -68,7 +68,7 @@ def _values_beside(input: Tensor, other: Any, name: str) -> Tensor:
 
 
 def _rows_inside(offsets: Tensor, lengths: Tensor, values: Tensor) -> Tensor:
-    """A narrowed jagged tensor has rows between its sequences that belong to none."""
+    """A mask of the rows that belong to a sequence. A narrowed jagged tensor has others."""
     starts = offsets[: len(lengths)]
     steps = torch.zeros(len(values) + 1, dtype=torch.int64, device=values.device)
     ones = torch.ones_like(starts, dtype=torch.int64)

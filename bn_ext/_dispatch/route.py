@@ -1,8 +1,6 @@
-"""Sends a call down one of three routes: to the kernels, to the compiler, or to plain torch.
+"""The choice between the three routes: a compiler's graph, the kernels, and the reference."""
 
-An ordinary eager call never comes here: the native module's `try_layer` or `try_call` takes it.
-"""
-
+import functools
 from typing import Any
 
 import torch
@@ -10,109 +8,101 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from bn_ext import _kernels
-from bn_ext._dispatch import arguments, jagged
-from bn_ext._graph.operators import record
+from bn_ext._graph.record import record
+from bn_ext._kernels.connection import draw_dropout_key
 from bn_ext._kernels.explanation import note_fallback
-from bn_ext._memory import recorder
+from bn_ext._kernels.obstacles import obstacle
 from bn_ext._ops import kernel_operators
 from bn_ext._ops.autograd import differentiate
-from bn_ext._ops.obstacles import needs_gradient, obstacle, refuse_inference_tensors
 from bn_ext._ops.recomputation import as_in_first_pass
 from bn_ext._ops.sync_engine import SyncEngine
-from bn_ext._reference.fallback import run_in_plain_torch
+from bn_ext._reference import run as reference
 from bn_ext._spec import checks
 from bn_ext._spec.call import Call
-from bn_ext._torch import state
+from bn_ext._torch import modes
 
 
-def run(
+def route(
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     call: Call,
-    group: Any = None,
+    group: Any,
+    may_fall_back: bool = True,
 ) -> Tensor:
-    """`group` is the process group that synchronizes the statistics, if any."""
-    if getattr(input, "is_nested", False) and input.layout == torch.jagged:
-        return jagged.run_on_values(run, input, weight, bias, residual, call, group)
-    if call.mask is not None and isinstance(call.mask, Tensor):
-        call = call._replace(mask=arguments.as_mask(call.mask, input, call.channel_dim))
-    if call.lengths is not None:
-        call = call._replace(lengths=arguments.as_lengths(call.lengths, input))
-    if residual is not None:
-        residual = arguments.as_residual(residual, input)
-    if not is_dynamo_compiling():
-        return _run_eagerly(input, weight, bias, residual, call, group)
-    output = record(input, weight, bias, residual, call, group)
-    return (
-        _run_outside_graphs(input, weight, bias, residual, call, group)
-        if output is None
-        else output
+    """Runs a call with dense input on the first route that can take it.
+
+    Unless it `may_fall_back` to the reference, a call that the kernels cannot take raises.
+    """
+    operands = input, weight, bias, residual
+    if is_dynamo_compiling():
+        return record(*operands, call, group)
+
+    # An ordinary call, which the native module recognizes and finishes by itself.
+    if group is None:
+        output = _kernels.module.try_call(*operands, call, differentiate)
+        if output is not None:
+            return output
+
+    if torch.jit.is_tracing():
+        raise RuntimeError("bn_ext does not support TorchScript. Call bn_ext.revert(model) first.")
+    reason = obstacle(*operands, *call)
+    if reason is None and group is not None and modes.is_mode_tracing():
+        reason = "a graph is being traced"
+    if reason is None and call.training:
+        _refuse_inference_tensors(input, weight, bias, residual, call)
+    if reason is None and call.dropout:
+        call = call._replace(dropout_key=draw_dropout_key(device=input.device))
+
+    # A mode has to see the kernels as operators. Those take care of recomputation themselves.
+    if reason is None and group is None and modes.is_mode_watching():
+        checks.check_extras(input, residual, call)
+        if checks.is_ordinary(input, weight, bias, call, synchronized=False):
+            return differentiate(*operands, call, kernel_operators)
+        reason = "the arguments are not the usual ones"
+
+    run = functools.partial(_run, operands, group, reason, may_fall_back)
+    return as_in_first_pass(run, input, call)
+
+
+def _run(
+    operands: Any, group: Any, reason: str | None, may_fall_back: bool, call: Call, is_repeat: bool
+) -> Tensor:
+    """Runs the call on the kernels, unless there is a `reason` not to or they refuse it."""
+    if reason is None:
+        arguments = *operands, call._replace(update=False) if is_repeat else call
+        try:
+            if group is not None:
+                return differentiate(*arguments, SyncEngine(group))
+            if _needs_gradient(*operands):
+                return differentiate(*arguments, _kernels.module)
+            return _kernels.module.infer(*arguments)
+        except _kernels.module.Refusal as refusal:
+            reason = str(refusal)
+    if not may_fall_back:
+        raise ValueError(f"the kernels cannot take this call: {reason}")
+    input, weight, bias, residual = operands
+    output = reference.run(input, weight, bias, residual, call, group, is_repeat)
+    note_fallback(reason)
+    return output
+
+
+def _needs_gradient(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(each, Tensor) and each.requires_grad for each in operands
     )
 
 
-def _run_eagerly(*given: Any) -> Tensor:
-    if (saving_memory := recorder.current()) is not None:
-        return saving_memory.run_norm(_route, *given)
-    return _route(*given)
-
-
-_run_outside_graphs = state.outside_compiled_graphs(_run_eagerly)
-
-
-def _route(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    call: Call,
-    group: Any,
-) -> Tensor:
-    """Whatever mode is active, the kernels' route saves the same tensors. A checkpoint needs that,
-    since a mode may be active in only one of its passes."""
-    if not isinstance(input, Tensor):
-        raise TypeError(f"input must be a tensor, not {type(input).__name__}")
-    operands = input, weight, bias, residual
-    if group is None and (output := _kernels.module.try_call(*operands, call)) is not None:
-        return output
-    reason = obstacle(*operands, call)
-    if reason is None:
-        refuse_inference_tensors(*operands, call)
-    if reason is None and state.is_mode_watching():
-        if group is None:
-            checks.check_extras(input, residual, call)
-            if checks.is_ordinary(input, weight, bias, call, synchronized=False):
-                return differentiate(*operands, call, kernel_operators)
-            reason = "the arguments are not the usual ones"
-        elif state.is_mode_tracing():
-            reason = "a graph is being traced"
-
-    def forward(reviewed: Call) -> Tensor:
-        cause = reason
-        if cause is None:
-            try:
-                return _run_on_kernels(*operands, reviewed, group)
-            except _kernels.module.Refusal as refusal:
-                cause = str(refusal)
-        as_asked = reviewed._replace(update=call.update)
-        is_repeat = reviewed.update != call.update
-        output = run_in_plain_torch(*operands, as_asked, group, is_repeat=is_repeat)
-        note_fallback(cause)
-        return output
-
-    return as_in_first_pass(forward, input, call)
-
-
-def _run_on_kernels(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    call: Call,
-    group: Any,
-) -> Tensor:
-    if group is None and not needs_gradient(input, weight, bias, residual):
-        return _kernels.module.infer(input, weight, bias, residual, call)
-    engine = _kernels.module if group is None else SyncEngine(group)
-    return differentiate(input, weight, bias, residual, call, engine)
+def _refuse_inference_tensors(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, call: Call
+) -> None:
+    """Autograd refuses to save them too, but only after forward has updated the buffers."""
+    saved = input, weight, call.mask, call.lengths, residual if call.activation else None
+    if _needs_gradient(input, weight, bias, residual) and any(
+        isinstance(each, Tensor) and each.is_inference() for each in saved
+    ):
+        raise RuntimeError(
+            "Inference tensors cannot be saved for backward. Clone the tensor outside of "
+            "inference mode, or call the layer under torch.no_grad()."
+        )

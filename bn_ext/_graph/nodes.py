@@ -10,13 +10,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from bn_ext._spec import activations
-from bn_ext._torch import state
+from bn_ext._torch import compiler, modes, tensors
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _RESULTS = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
-# To the arguments of a norm, by name.
-Changes = dict[str, Any] | None
+# New values for the arguments of a norm, by name. None if a node cannot be fused.
+type Changes = dict[str, Any] | None
 
 
 def value_of(node: Any) -> Any:
@@ -40,8 +40,16 @@ def is_idle_dropout(node: Node) -> bool:
     return argument(node, 1, "p", 0.5) == 0 or argument(node, 2, "training", True) is False
 
 
+def dropout_probability(node: Node) -> float | None:
+    """The probability of a training call of `F.dropout`, if it is a valid constant."""
+    if node.target is not F.dropout or argument(node, 2, "training", True) is not True:
+        return None
+    p = argument(node, 1, "p", 0.5)
+    return float(p) if isinstance(p, int | float) and 0 <= p <= 1 else None
+
+
 def are_alike(first: Node, second: Node) -> bool:
-    """In strides too, since they decide those of the sum."""
+    """Whether two tensors agree in type, shape and strides. The strides decide those of a sum."""
     a, b = value_of(first), value_of(second)
     return (
         isinstance(a, Tensor)
@@ -53,9 +61,9 @@ def are_alike(first: Node, second: Node) -> bool:
 
 def are_aliases(node: Node, other: Node) -> bool:
     return any(
-        isinstance(a, Tensor) and isinstance(b, Tensor) and state.share_memory(a, b)
-        for a in state.flatten(value_of(node))
-        for b in state.flatten(value_of(other))
+        isinstance(a, Tensor) and isinstance(b, Tensor) and compiler.share_memory(a, b)
+        for a in tensors.leaves(value_of(node))
+        for b in tensors.leaves(value_of(other))
     )
 
 
@@ -64,11 +72,11 @@ def reads_memory_of(node: Node, other: Node) -> bool:
 
 
 def has_hidden_effect(node: Node) -> bool:
-    """A call that gives no value is there for its effect, as is entering `no_grad` or autocast."""
+    """Whether the node gives no value, and so is there for an effect, like entering `no_grad`."""
     # Dynamo records our layers' own check for torch.func, which has none.
-    if node.op in ("placeholder", "get_attr") or node.target is state.is_transforming:
+    if node.op in ("placeholder", "get_attr") or node.target is modes.is_transforming:
         return False
-    return not any(isinstance(each, _RESULTS) for each in state.flatten(value_of(node)))
+    return not any(isinstance(each, _RESULTS) for each in tensors.leaves(value_of(node)))
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:

@@ -1,86 +1,75 @@
 """A whole norm as one node of Dynamo's graph.
 
 `train` may write the buffers, and `evaluate` takes every other call. Both are differentiable: they
-decompose into `kernel_operators`, or into plain torch.
+decompose into the kernels' operators, or into PyTorch's where the compiler does better with those.
 """
 
+import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from bn_ext._graph.inductor import extension
-from bn_ext._kernels.devices import device_obstacle
+from bn_ext._kernels import devices
+from bn_ext._kernels.connection import draw_dropout_key
 from bn_ext._ops import kernel_operators
 from bn_ext._ops.autograd import differentiate
-from bn_ext._ops.obstacles import PLAIN_TYPES
 from bn_ext._ops.registration import OPERANDS, define, library
 from bn_ext._ops.sync_operators import TracedSyncEngine
-from bn_ext._reference.fallback import run_in_plain_torch
-from bn_ext._spec.call import Call, has_buffers_to_update
-from bn_ext._spec.checks import check_extras, is_ordinary
-from bn_ext._torch import names, state
+from bn_ext._reference import fusible
+from bn_ext._reference import run as reference
+from bn_ext._reference.surroundings import surround
+from bn_ext._spec.call import Call, has_stock_statistics
+from bn_ext._spec.checks import is_ordinary
+from bn_ext._torch import compiler, distributed, modes
 
-# The name and size of the process group come last. The size is for the compiler's caches on disk.
-ARGUMENTS = (*OPERANDS, *Call._fields, "group_name", "ranks")
-ALONE = None, 1
+# After the call come the process group's name, its size for the compiler's caches on disk, and the
+# flag of `update_flags.py`.
+ARGUMENTS = (*OPERANDS, *Call._fields, "group_name", "ranks", "update_flag")
+ALONE = None, 1, None
 
-
-def record(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    call: Call,
-    group: Any,
-) -> Tensor | None:
-    """Dynamo traces this, and then checks on each call whatever it saw here. So most of the work
-    is left to the operator, which Dynamo does not look into.
-
-    None means that the call has to run outside the graph.
-    """
-    if not _can_record(type(input), input.device if group is not None else None):
-        if group is not None:
-            return None
-        return run_in_plain_torch(input, weight, bias, residual, call, compiling=True)
-    if residual is not None or call.mask is not None or call.lengths is not None:
-        check_extras(input, residual, call)
-    operator = train if has_buffers_to_update(call) else evaluate
-    if group is None:
-        return operator(input, weight, bias, residual, *call, None, 1)
-    ranks = torch.distributed.get_world_size(group)
-    return operator(input, weight, bias, residual, *call, group.group_name, ranks)
-
-
-@state.constant_while_compiling
-def _can_record(kind: type, synchronized_device: torch.device | None) -> bool:
-    """Dynamo has guards of its own for all that this depends on."""
-    if names.MISSING or state.is_exporting() or state.is_transforming() or state.has_dual_level():
-        return False
-    has_kernels = synchronized_device is None or device_obstacle(synchronized_device) is None
-    return has_kernels and kind in PLAIN_TYPES
+# On the CPU, the kernels repay the cost of calling them from this many elements on.
+# docs/performance.md has the measurement.
+KERNEL_ELEMENTS = 1 << 18
 
 
 def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
-    extension.extend()
-    *fields, group_name, ranks = rest
+    *fields, group_name, ranks, update_flag = rest
     call, is_synchronized = Call._make(fields), group_name is not None
-    # The compiler fuses inference into its neighbours, which beats a pass of our own.
-    is_inference = not (call.training or torch.is_grad_enabled())
     # A compiled graph cannot recover from a refusal, so the arguments are checked now.
-    if (
-        not is_inference
-        and device_obstacle(input.device) is None
-        and not any(map(state.is_foreign_subclass, (weight, bias, residual, *call)))
+    has_kernels = (
+        devices.device_obstacle(input.device) is None
+        and not any(map(compiler.is_foreign_subclass, (weight, bias, residual, *call)))
         and is_ordinary(input, weight, bias, call, is_synchronized)
-    ):
+    )
+    if has_kernels and (is_synchronized or not _compiler_does_better(input, call)):
+        if call.dropout:
+            call = call._replace(dropout_key=draw_dropout_key(device=input.device))
         engine = TracedSyncEngine(group_name, ranks) if is_synchronized else kernel_operators
         return differentiate(input, weight, bias, residual, call, engine)
-    group = state.group_named(group_name)
-    return run_in_plain_torch(input, weight, bias, residual, call, group, compiling=True)
+    if has_kernels and call.training:
+        given = {"weight": weight, "bias": bias, "call": call, "update_flag": update_flag}
+        return surround(functools.partial(fusible.normalize, **given), input, residual, call)
+    return reference.run(input, weight, bias, residual, call, distributed.group_named(group_name))
 
 
-train = define("train", "Tensor", mutates=True, trailing=", str? group_name, int ranks")
-evaluate = define("evaluate", "Tensor", trailing=", str? group_name, int ranks")
+def _compiler_does_better(input: Tensor, call: Call) -> bool:
+    """Whether operators that the compiler fuses with their neighbours beat the kernels."""
+    # Its random numbers are slow, and it would take many passes for other statistics than stock's.
+    if not modes.is_mode_tracing() or call.dropout or not has_stock_statistics(call):
+        return False
+    # Evaluation costs it no pass of its own.
+    if not call.training:
+        return True
+    elements = compiler.size_hint(input.numel())
+    channels = compiler.size_hint(input.shape[call.channel_dim])
+    # Only the kernels are accurate for two values a channel.
+    if elements is None or channels is None or elements <= 2 * channels:
+        return False
+    return not input.is_cpu or elements < KERNEL_ELEMENTS
+
+
+_TRAILING = ", str? group_name, int ranks, Tensor? update_flag"
+train = define("train", "Tensor", mutates=True, trailing=_TRAILING)
+evaluate = define("evaluate", "Tensor", trailing=_TRAILING)
 for _operator in (train, evaluate):
     library.impl(_operator, _decompose, "CompositeImplicitAutograd")

@@ -1,4 +1,4 @@
-"""The native route. This file loads the native module, or says why it cannot."""
+"""The native module, and which calls and devices it serves. This file loads it."""
 
 import importlib
 import importlib.util
@@ -28,7 +28,7 @@ def _load() -> Any:
 
 
 if TYPE_CHECKING:
-    from bn_ext import _C
+    import bn_ext._C as _C
 
     module = _C
 else:

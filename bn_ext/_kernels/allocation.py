@@ -1,4 +1,4 @@
-"""The results of a call, allocated in Python. An eager call leaves that to the native module."""
+"""Allocates the results of a call in Python, as csrc/binding/results.cpp does for eager calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def new_output(input: Tensor, call: Call) -> Tensor:
 
 
 def new_statistics(input: Tensor, call: Call) -> Tensor:
-    """With batch renormalization, as many groups again hold its r and d."""
+    """An empty table of statistics. bn_ext/_C.pyi describes its groups."""
     groups = ghost_batch_count(input.shape[0], call)
     groups *= 2 if call.training and call.renorm is not None else 1
     groups += call.activation is not None or not call.training
@@ -37,7 +37,7 @@ def new_gradients(
     needed: Sequence[bool],
     bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    """Of the input, the weight, the bias and the residual."""
+    """The `needed` gradients of the input, the weight, the bias and the residual, unfilled."""
 
     def like_input() -> Tensor:
         # A transposed input gets a transposed gradient, since its producer works in that layout.

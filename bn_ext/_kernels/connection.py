@@ -1,14 +1,19 @@
-"""Hands the native module what it needs of this package, and checks that the two agree."""
+"""Checks that the native module agrees with this package, and tells it what it needs to know."""
 
+import functools
 from typing import Any
 
-from bn_ext._kernels.devices import device_obstacle
-from bn_ext._ops.autograd import differentiate
-from bn_ext._ops.recomputation import should_update
+import torch
+from torch.autograd import forward_ad
+
+from bn_ext._kernels import devices
 from bn_ext._spec.activations import ACTIVATIONS
 from bn_ext._spec.call import Call
-from bn_ext._torch import state
-from bn_ext.layers import FusedBatchNorm
+from bn_ext._torch import autograd, compiler, modes, names
+
+# The dropout key of a call, given `device=`. Drawn with an operator of torch's, it follows
+# `manual_seed`, checkpoints, the compiler and CUDA graphs.
+draw_dropout_key = functools.partial(torch.randint, 2**62, (2,))
 
 
 def connect(module: Any) -> None:
@@ -19,12 +24,17 @@ def connect(module: Any) -> None:
                 f"bn_ext's native module was built from other sources: its {name} are {built}, "
                 f"and Python's are {expected}. Build it again."
             )
+    alarms = [modes.dispatch_mode_count, modes.has_function_mode, modes.is_transforming]
+    # From torch 2.16 on nothing traces, and asking would only cost time.
+    alarms += [torch.jit.is_tracing] if hasattr(torch.jit, "trace") else []
     module.connect(
         call_type=Call,
-        layer_type=FusedBatchNorm,
-        engine=module,
-        differentiate=differentiate,
-        should_update=should_update,
-        device_obstacle=device_obstacle,
-        **state.for_the_native_module(),
+        checked_gpus=devices.checked_gpus,
+        draw_dropout_key=draw_dropout_key,
+        alarms=[lambda: True] if names.KERNELS.missing else alarms,
+        forward_ad=forward_ad,
+        backward_number=autograd.backward_number,
+        is_outside_functions=autograd.is_outside_functions,
+        top_hooks=autograd.top_hooks,
+        empty_strided_cpu=compiler.empty_strided_cpu,
     )

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from bn_ext._memory.recorder import recording
-from bn_ext._torch.state import outside_compiled_graphs
+from bn_ext._torch.compiler import outside_compiled_graphs
 
 
 class save_memory(contextlib.ContextDecorator):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from bn_ext._torch import state
+from bn_ext._torch import autograd, memory
 
 
 class Source(Protocol):
@@ -22,7 +22,7 @@ class Source(Protocol):
 
 
 def _check_version(tensor: Tensor, expected: int) -> None:
-    if (version := state.version_of(tensor)) != expected:
+    if (version := memory.version_of(tensor)) != expected:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: it is at version {version}; expected version {expected} instead."
@@ -33,7 +33,7 @@ class AsItIs:
     depth = 0
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor, state.version_of(tensor)
+        self.tensor, self.version = tensor, memory.version_of(tensor)
 
     def get(self) -> Tensor:
         _check_version(self.tensor, self.version)
@@ -54,9 +54,9 @@ class Once:
         made = self.made
         if made is None:
             made = self.make()
-            if state.backward_number() != -1:
+            if autograd.backward_number() != -1:
                 self.made = made
-                state.after_backward(functools.partial(_forget, weakref.ref(self)))
+                memory.after_backward(functools.partial(_forget, weakref.ref(self)))
         return made
 
 
@@ -88,7 +88,7 @@ class Value:
     def __init__(self, tensor: Tensor, recipe: Recipe) -> None:
         geometry = Geometry.of(tensor)
         self.recipe, self.geometry, self.dtype = recipe, geometry, tensor.dtype
-        self.version = state.version_of(tensor)
+        self.version = memory.version_of(tensor)
         self.whole = Once(lambda: _laid_out(recipe(), geometry), recipe.depth)
         self.storage: Callable[[], Any] = weakref.ref(tensor.untyped_storage())
         # It shares the tensor's version counter, but not its memory.

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 from bn_ext._memory import steps
 from bn_ext._memory.kept import (
@@ -27,8 +26,16 @@ from bn_ext._memory.kept import (
     Source,
     Value,
 )
+from bn_ext._ops.autograd import needs_input
 from bn_ext._spec.call import Call, without_buffers
-from bn_ext._torch import checkpoints, names, state
+from bn_ext._torch import (
+    autograd,
+    checkpoints,
+    compiler,
+    memory,
+    modes,
+    names,
+)
 
 # A longer chain of recipes ends in a kept tensor. Backward makes a whole chain at once, so this
 # bounds its peak too.
@@ -55,8 +62,8 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
-class Recorder(TorchFunctionMode):
-    def __init__(self, outer_hooks: checkpoints.Hooks | None) -> None:
+class Recorder(modes.TransparentMode):
+    def __init__(self, outer_hooks: autograd.Hooks | None) -> None:
         super().__init__()
         self.outer_hooks = outer_hooks
         self.values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
@@ -69,7 +76,7 @@ class Recorder(TorchFunctionMode):
     def pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor)
         if self.undecided is None:
-            with state.without_function_modes():
+            with memory.without_function_modes():
                 self._decide(saved)
         else:
             self.undecided.append(saved)
@@ -79,7 +86,7 @@ class Recorder(TorchFunctionMode):
         # A recipe holds the norm's input, which backward is about to free.
         if self.values:
             self.values.clear()
-        with torch.no_grad(), state.without_function_modes():
+        with torch.no_grad(), memory.without_function_modes():
             return saved.source.get()
 
     def _decide(self, saved: _Saved) -> None:
@@ -93,7 +100,7 @@ class Recorder(TorchFunctionMode):
             # A result would form a cycle with its node. A parameter's `.data` may yet be swapped.
             saved.source = AsItIs(tensor if tensor.is_leaf else tensor.detach())
             if _is_plain(tensor):
-                self.kept[tensor.untyped_storage()] = state.version_of(tensor)
+                self.kept[tensor.untyped_storage()] = memory.version_of(tensor)
 
     @contextlib.contextmanager
     def _deferring(self) -> Iterator[list[_Saved]]:
@@ -104,7 +111,7 @@ class Recorder(TorchFunctionMode):
             yield found
         finally:
             self.undecided = None
-            with state.without_function_modes():
+            with memory.without_function_modes():
                 for saved in found:
                     if saved.tensor is not None:
                         self._decide(saved)
@@ -115,7 +122,7 @@ class Recorder(TorchFunctionMode):
         value = self.values.get(tensor.untyped_storage()) if _is_plain(tensor) else None
         if value is None or tensor.is_inference() or tensor.is_neg():
             return None
-        is_same = value.version == state.version_of(tensor) and value.dtype == tensor.dtype
+        is_same = value.version == memory.version_of(tensor) and value.dtype == tensor.dtype
         return value if is_same else None
 
     def _as_ingredient(self, tensor: Any) -> Source | None:
@@ -124,7 +131,7 @@ class Recorder(TorchFunctionMode):
             return Ingredient(value, Geometry.of(tensor))
         if not _is_plain(tensor) or tensor.is_inference():
             return None
-        is_kept = self.kept.get(tensor.untyped_storage()) == state.version_of(tensor)
+        is_kept = self.kept.get(tensor.untyped_storage()) == memory.version_of(tensor)
         return AsItIs(tensor.detach()) if is_kept else None
 
     def _register(self, tensor: Tensor, recipe: Recipe | None) -> None:
@@ -147,17 +154,19 @@ class Recorder(TorchFunctionMode):
     ) -> Tensor:
         operands = input, weight, bias, residual
         # While this mode is off, a later write to the output could go unseen.
-        may_follow = self.undecided is None and state.is_active(self)
+        may_follow = self.undecided is None and modes.is_active(self)
         if not (may_follow and all(map(_is_ordinary, operands))):
             return run(*operands, *rest)
         # With this mode out of the way, the native module can take the call.
         hidden = (
-            contextlib.nullcontext if state.is_mode_watching() else state.without_function_modes
+            contextlib.nullcontext if modes.is_mode_watching() else memory.without_function_modes
         )
         with self._deferring() as found, hidden():
             output = run(*operands, *rest)
-        with state.without_function_modes():
-            if found and (recorded := getattr(output.grad_fn, "recorded", None)):
+        with memory.without_function_modes():
+            recorded = getattr(output.grad_fn, "recorded", None)
+            needed = getattr(output.grad_fn, "needs_input_grad", ())
+            if found and recorded and needs_input(recorded[0], needed):
                 self._register(output, self._norm_recipe(found, *operands, *recorded[:2]))
         return output
 
@@ -233,10 +242,9 @@ class Recorder(TorchFunctionMode):
 
 
 _WATCHED = _ESCAPES | steps.ACTIVATIONS | steps.SUMS | steps.PRODUCTS
-_watch = state.outside_compiled_graphs(Recorder.watch)
-_pack = state.outside_compiled_graphs(Recorder.pack)
-_unpack = state.outside_compiled_graphs(Recorder.unpack)
-state.HARMLESS_MODES.append(Recorder)
+_watch = compiler.outside_compiled_graphs(Recorder.watch)
+_pack = compiler.outside_compiled_graphs(Recorder.pack)
+_unpack = compiler.outside_compiled_graphs(Recorder.unpack)
 
 
 def _needs_gradient(operand: Any) -> bool:
@@ -273,14 +281,14 @@ def _as_one_pass(
 
 def current() -> Recorder | None:
     """The recorder whose hooks take the tensors that are saved now."""
-    hooks = checkpoints.saved_tensor_hooks()
+    hooks = autograd.saved_tensor_hooks()
     pack = None if hooks is None else hooks[0]
     return pack.args[0] if isinstance(pack, functools.partial) and pack.func is _pack else None
 
 
 def followed(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a compiled graph with the recorder's mode on. Newer versions of Dynamo turn it off."""
-    if (recorder := current()) is None or state.is_active(recorder):
+    if (recorder := current()) is None or modes.is_active(recorder):
         return function(*arguments)
     with recorder:
         return function(*arguments)
@@ -289,12 +297,13 @@ def followed(function: Callable[..., Any], *arguments: Any) -> Any:
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     # Inside a checkpoint nothing is kept anyway, and its second pass must save what the first did.
-    if names.MISSING or current() is not None or checkpoints.is_in_non_reentrant_checkpoint():
+    is_lost = names.SAVE_MEMORY.missing or names.CHECKPOINTS.missing or names.MODES.missing
+    if is_lost or current() is not None or checkpoints.is_in_non_reentrant_checkpoint():
         yield
         return
     # After a graph break Dynamo would compile it for one `func`, and reuse that for others.
-    state.never_compile_by_itself(Recorder.__torch_function__)
-    recorder = Recorder(checkpoints.saved_tensor_hooks())
+    memory.never_compile_by_itself(Recorder.__torch_function__)
+    recorder = Recorder(autograd.saved_tensor_hooks())
     hooks = functools.partial(_pack, recorder), functools.partial(_unpack, recorder)
     try:
         with torch.autograd.graph.saved_tensors_hooks(*hooks), recorder:

@@ -58,14 +58,19 @@ class Normalize:
         """Both as one pass, if the kernels give the bits that torch gave."""
         is_method = getattr(function, "__objclass__", None) is not None
         fused = activations.of_function(function.__name__ if is_method else function, args, kwargs)
-        if self.call.activation is not None or fused is None or fused[0] not in ("relu", "relu6"):
+        if (
+            self.call.activation is not None
+            or self.call.dropout
+            or fused is None
+            or fused[0] not in ("relu", "relu6")
+        ):
             return None
         return dataclasses.replace(self, call=self.call._replace(activation=fused[0]))
 
     def then_added(self, other: Source, dtype: torch.dtype) -> "Normalize | None":
         """The same for a sum. In half precision torch rounded twice, and the kernels would not."""
         extras = self.residual, self.call.activation, self.call.mask, self.call.lengths
-        if dtype.itemsize < 4 or any(each is not None for each in extras):
+        if dtype.itemsize < 4 or self.call.dropout or any(each is not None for each in extras):
             return None
         return dataclasses.replace(self, residual=other)
 

@@ -1,23 +1,24 @@
 """A layer's options as attributes."""
 
-import sys
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from bn_ext import _interop as tools
+from bn_ext import _interop
+from bn_ext._spec.activations import Fused
 from bn_ext._spec.call import OPTIONS, Call, as_field, as_option, check_options
 from bn_ext._torch.modules import registries
 
 _DEFAULTS = tuple(OPTIONS.values())
-_ACTIVATION = Call._fields.index("activation")
+_ACTIVATION, _FROZEN, _DROPOUT = map(Call._fields.index, ("activation", "frozen", "dropout"))
 # Where a pickle holds the options that differ from their defaults, by name.
 _PICKLED = "_bn_ext_options"
+_OPTIONS_OF_0_1 = tuple(OPTIONS)[: Call._fields.index("renorm")]
 
 
 class _Option:
-    """It gives way to an attribute of that name which the layer had before it was converted."""
+    """An option as an attribute. One that the layer had before it was converted takes priority."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -46,21 +47,19 @@ class _Option:
 # Dynamo of torch 2.11 recurses without end if a property reads its own name from `__dict__`.
 _COPIES = {"num_features": "_traced_num_features", "eps": "_traced_eps"}
 # What a layer holds beyond stock's attributes.
-OWN_ATTRIBUTES = ("_option_values", *_COPIES.values())
+OWN_ATTRIBUTES = ("_option_values", "_pooled_moments", *_COPIES.values())
 
 
 def watched(name: str) -> Any:
-    """Such an attribute as a property, which is our chance to object."""
+    """A property for `eps` or `num_features`, which raises if a known tool would misuse it."""
     copy = _COPIES[name]
 
     def get(layer: Any) -> Any:
         if is_dynamo_compiling():
             return getattr(layer, copy)
-        tools.check_reader(layer, sys._getframe(1))
-        try:
-            return vars(layer)[name]
-        except KeyError:
-            raise AttributeError(name) from None
+        _interop.check_reader(layer)
+        # Someone else's frozen class may hold it as a constant of the class, or not at all.
+        return vars(layer)[name] if name in vars(layer) else getattr(layer._original, name)
 
     def set(layer: Any, value: Any) -> None:
         vars(layer)[name] = vars(layer)[copy] = value
@@ -69,13 +68,34 @@ def watched(name: str) -> Any:
 
 
 class WithOptions(nn.Module):
-    """Keeps the options in one tuple. The native module reads that at once, Dynamo guards it at
-    once, and no name in it can clash with an attribute of someone else's class."""
+    """The base of every layer and converted norm, which holds its options.
+
+    They are kept in one tuple. The native module reads that at once, and no name in it can clash
+    with an attribute of someone else's class.
+    """
 
     _option_values = _DEFAULTS
+    # The call's `pool`, inside `pool_statistics`.
+    _pooled_moments: Tensor | None = None
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("bn_ext does not support TorchScript. Call bn_ext.revert(model) first.")
+
+    def _options_in_force(self, fused: Fused | None, dropout: float | None) -> tuple[Any, ...]:
+        """The options of one call, with the activation and dropout of a container if it has any."""
+        *options, own_dropout = self._option_values
+        if dropout is None:
+            dropout = own_dropout if self.training else 0.0
+        return *(options if fused is None else (*fused, *options[2:])), dropout
 
     def _has_activation(self) -> bool:
         return self._option_values[_ACTIVATION] is not None
+
+    def _is_frozen(self) -> bool:
+        return self._option_values[_FROZEN]
+
+    def _has_dropout(self) -> bool:
+        return self._option_values[_DROPOUT] != 0
 
     def _changed_options(self) -> dict[str, Any]:
         values = zip(OPTIONS, map(as_option, self._option_values), strict=True)
@@ -114,9 +134,9 @@ class WithOptions(nn.Module):
         # A subclass may pickle its dictionary as it is.
         if "_option_values" in state:
             options = dict(zip(OPTIONS, map(as_option, state["_option_values"]), strict=False))
-        # Release 0.1.0 stored each option as an attribute.
+        # Release 0.1.0 stored each of its options as an attribute.
         elif options is None:
-            options = {name: state.pop(name) for name in OPTIONS if name in state}
+            options = {name: state.pop(name) for name in _OPTIONS_OF_0_1 if name in state}
         super().__setstate__(state)
         vars(self)["_option_values"] = tuple(
             as_field(*each) for each in (OPTIONS | options).items()

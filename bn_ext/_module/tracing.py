@@ -1,6 +1,5 @@
-"""Our layers under `fx.symbolic_trace` and TorchScript."""
+"""Our layers under `fx.symbolic_trace`."""
 
-import types
 from typing import Any
 
 from torch import nn
@@ -17,10 +16,3 @@ def as_graph_node(layer: nn.Module, owner: Any, input: Any, extras: dict[str, An
     # The tracer has recorded the hooks or a subclass's forward, which must not run a second time.
     module = tracer.create_proxy("get_attr", path, (), {})
     return tracer.create_proxy("call_method", owner._traced_method, (module, input), given)
-
-
-def renamed(method: Any, name: str) -> Any:
-    """TorchScript knows a method by its own name, and cannot call `super().forward`."""
-    copy = types.FunctionType(method.__code__, method.__globals__, name)
-    copy.__annotations__ = method.__annotations__
-    return copy

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from bn_ext import _kernels
 from bn_ext._kernels import allocation
-from bn_ext._ops.recomputation import as_in_first_pass, may_use_running_statistics
+from bn_ext._ops.recomputation import as_in_first_pass, may_use_running_statistics, on_kernels
 from bn_ext._ops.registration import GRADIENT_ARGUMENTS, define_kernel
 from bn_ext._ops.sync_phases import apply_gradients
 from bn_ext._spec.call import Call, has_buffers_to_update, without_buffers
-from bn_ext._torch import checkpoints, state
+from bn_ext._torch import checkpoints, compiler, modes
 
 
 def _forward_kernel(input: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> Any:
     def run(call: Call) -> tuple[Tensor, Tensor]:
         return _kernels.module.forward(input, weight, bias, residual, call)
 
-    return as_in_first_pass(run, input, call, in_operator=True)
+    return as_in_first_pass(on_kernels(run), input, call, in_operator=True)
 
 
 def forward_fake(input: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> Any:
@@ -35,13 +35,13 @@ def _update_kernel(
     def run(call: Call) -> None:
         _kernels.module.update(input, weight, bias, residual, call, statistics)
 
-    as_in_first_pass(run, input, call, in_operator=True)
+    as_in_first_pass(on_kernels(run), input, call, in_operator=True)
 
 
 def gradients_fake(
-    grad_output: Tensor, statistics: Tensor, needed: Any, bias_dtype: Any, sums: Any, *saved: Any
+    grad_output: Tensor, statistics: Tensor, needed: Any, bias_dtype: Any, *rest: Any
 ) -> list[Tensor]:
-    input, weight, _, _, call = saved
+    *_, input, weight, _, _, call = rest
     found = allocation.new_gradients(input, weight, call, needed, bias_dtype)
     return [each for each in found if each is not None]
 
@@ -57,7 +57,7 @@ gradients = define_kernel(
     "Tensor[]",
     apply_gradients,
     gradients_fake,
-    leading=f"{GRADIENT_ARGUMENTS}Tensor? gradient_sums, ",
+    leading=f"{GRADIENT_ARGUMENTS}Tensor? gradient_sums, bool input_is_output, ",
 )
 
 
@@ -67,11 +67,11 @@ def forward(
     operands = input, weight, bias, residual
     if not has_buffers_to_update(call):
         return evaluate_forward(*operands, *call)
-    if not (state.is_mode_tracing() and checkpoints.is_in_traced_checkpoint()):
+    if not (modes.is_mode_tracing() and checkpoints.is_in_traced_checkpoint()):
         return train_forward(*operands, *call)
     # The compiler would recompute the operator from the buffers as they are by then.
     if may_use_running_statistics(input, call):
-        with checkpoints.never_recomputed():
+        with compiler.never_recomputed():
             return train_forward(*operands, *call)
     output, statistics = evaluate_forward(*operands, *without_buffers(call))
     update(statistics, input, None, None, None, *call._replace(allow_single_element=False))
@@ -89,9 +89,12 @@ def backward(
     needed: Sequence[bool],
     bias_dtype: torch.dtype | None,
     gradient_sums: None,
+    input_is_output: bool,
 ) -> tuple[Tensor | None, ...]:
     needed = list(needed[:4])
     # Backward reads no buffer, and the compiler would keep a copy of each one that it is given.
     saved = input, weight, bias, residual, *without_buffers(call)
-    found = gradients(grad_output, statistics, needed, bias_dtype, gradient_sums, *saved)
+    found = gradients(
+        grad_output, statistics, needed, bias_dtype, gradient_sums, input_is_output, *saved
+    )
     return allocation.in_their_places(found, needed)

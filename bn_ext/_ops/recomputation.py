@@ -1,48 +1,34 @@
-"""Makes the second pass of an activation checkpoint repeat the first, and update nothing twice."""
+"""Makes the second pass of an activation checkpoint repeat the first, and update nothing twice.
+
+A non-reentrant checkpoint always repeats its first pass. A reentrant one is an autograd function,
+and its backward is known to repeat only the layers that its own forward ran.
+"""
 
 import collections
 import dataclasses
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bn_ext._spec.call import Call, has_buffers_to_update
-from bn_ext._torch import checkpoints
-from bn_ext._torch.state import backward_number, hidden_from_dispatch_modes, is_transformed
+from bn_ext._spec.call import BUFFERS, Call, has_buffers_to_update, is_padded
+from bn_ext._torch import autograd, checkpoints, modes
 
-Result = TypeVar("Result")
 # The fields of a call that may have moved on since its first pass.
-Snapshot = dict[str, Any]
+type Snapshot = dict[str, Any]
 
-# Whether a layer's last training call without gradients updated its buffers. That is how a
-# reentrant checkpoint makes its first pass, and some, like fairscale's, leave the update to the
-# second. It is an attribute of a buffer's storage, which unlike one of the buffer is never pickled.
-_UPDATED = "_bn_ext_updated"
-
-
-def should_update(buffer: Tensor | None, update: bool, in_operator: bool) -> bool:
-    """`update`, unless this call repeats one that has made the update.
-
-    Our operators always run without gradients, and the compiler may hand them a buffer's copy. So
-    `in_operator`, a buffer that is not known counts as updated.
-    """
-    has_storage = type(buffer) is Tensor and (in_operator or not is_transformed(buffer))
-    storage = buffer.untyped_storage() if has_storage else None  # type: ignore[union-attr]
-    if backward_number() == -1 or (replay := checkpoints.innermost_replay()) is None:
-        if has_storage and (in_operator or not torch.is_grad_enabled()):
-            setattr(storage, _UPDATED, update)
-        return update
-    was_updated = getattr(storage, _UPDATED, in_operator or not has_storage)
-    return update and replay.is_function and not was_updated
+# Stands for any layer of a compiled graph, which may hand our operators copies of its buffers.
+COMPILED = "compiled"
 
 
 @dataclasses.dataclass
 class _Log:
-    """The running statistics that each layer had at each of its calls in one segment."""
+    """What happened in the first pass of one segment."""
 
+    updated: set[Hashable] = dataclasses.field(default_factory=set)
+    # For each layer, the running statistics at each of its calls.
     snapshots: dict[int, list[Snapshot]] = dataclasses.field(default_factory=dict)
     # How many of them each backward has taken.
     taken: collections.Counter[tuple[int, int]] = dataclasses.field(
@@ -53,22 +39,41 @@ class _Log:
 _logs: weakref.WeakKeyDictionary[Any, _Log] = weakref.WeakKeyDictionary()
 
 
-def as_in_first_pass(
-    forward: Callable[[Call], Result], input: Tensor, call: Call, *, in_operator: bool = False
+def repeats_an_update(*names_of_layer: Hashable) -> bool:
+    """Whether an earlier pass has made the update that a layer is about to make."""
+    for node in checkpoints.running_functions():
+        _logs.setdefault(node, _Log()).updated.update(names_of_layer)
+    replay = checkpoints.innermost_replay()
+    if replay is None or replay.is_certain:
+        return replay is not None
+    return replay.segment in _logs and not _logs[replay.segment].updated.isdisjoint(names_of_layer)
+
+
+def as_in_first_pass[Result](
+    forward: Callable[[Call, bool], Result], input: Tensor, call: Call, *, in_operator: bool = False
 ) -> Result:
-    """`forward(call)`, changed so that a recomputation gives what its first pass gave."""
+    """Calls `forward(call, is_repeat)`, such that a recomputation gives what its first pass gave.
+
+    With `is_repeat`, `forward` must leave the buffers alone.
+    """
     if not has_buffers_to_update(call):
-        return forward(call)
-    buffer = call.num_batches_tracked if call.running_mean is None else call.running_mean
-    if should_update(buffer, call.update, in_operator) != call.update:
-        call = call._replace(update=False)
-    snapshot = _exchange_snapshot(call) if may_use_running_statistics(input, call) else None
+        return forward(call, False)
+    layer = id(call.num_batches_tracked if call.running_mean is None else call.running_mean)
+    is_repeat = call.update and repeats_an_update(layer, COMPILED if in_operator else layer)
+    snapshot = _exchange_snapshot(layer, call) if may_use_running_statistics(input, call) else None
     if snapshot is None:
-        return forward(call)
-    if call.update:
+        return forward(call, is_repeat)
+    # Some checkpoints, like fairscale's, leave the update to the second pass.
+    if call.update and not is_repeat:
         with torch.no_grad():
-            forward(call)
-    return forward(call._replace(**snapshot, update=False))
+            forward(call._replace(dropout=0.0), False)
+    # Each ghost batch needs the update of the one before it, so copies are updated again.
+    return forward(call._replace(**_copied(snapshot)), False)
+
+
+def on_kernels[Result](forward: Callable[[Call], Result]) -> Callable[[Call, bool], Result]:
+    """Adapts a call of the kernels for `as_in_first_pass`."""
+    return lambda call, is_repeat: forward(call._replace(update=False) if is_repeat else call)
 
 
 def may_use_running_statistics(input: Tensor, call: Call) -> bool:
@@ -77,7 +82,7 @@ def may_use_running_statistics(input: Tensor, call: Call) -> bool:
         return False
     if call.renorm is not None or not call.allow_single_element:
         return call.renorm is not None
-    if call.mask is not None or call.lengths is not None:
+    if is_padded(call):
         return True
     positions = input.shape[2:] if call.channel_dim == 1 else input.shape[1:-1]
     if any(size != 1 for size in positions):
@@ -86,21 +91,22 @@ def may_use_running_statistics(input: Tensor, call: Call) -> bool:
     return call.ghost_batch_size is not None or input.shape[0] <= 1
 
 
-def _exchange_snapshot(call: Call) -> Snapshot | None:
-    """Notes the running statistics for a later recomputation, or gives the first pass's."""
-    assert call.running_mean is not None and call.running_var is not None
-    layer = id(call.running_mean)
-    replay = checkpoints.innermost_replay() if backward_number() != -1 else None
-    recalled = (
-        None if replay is None or replay.is_compiled else _recall(replay.segment, layer, call)
-    )
-    if segments := checkpoints.recording_segments():
-        with hidden_from_dispatch_modes():
-            snapshot = recalled or {
-                "running_mean": call.running_mean.clone(),
-                "running_var": call.running_var.clone(),
-                "renorm": call.renorm,
-            }
+def _copied(fields: Snapshot) -> Snapshot:
+    with modes.hidden_from_dispatch_modes():
+        return fields | {name: fields[name].clone() for name in BUFFERS if fields[name] is not None}
+
+
+def _exchange_snapshot(layer: int, call: Call) -> Snapshot | None:
+    """Notes the running statistics for a later recomputation, and gives those of the first pass."""
+    replay, recalled = checkpoints.innermost_replay(), None
+    if replay is not None and not replay.is_compiled:
+        recalled = _recall(replay.segment, layer, call)
+    elif replay is None and autograd.backward_number() != -1 and autograd.saved_tensor_hooks():
+        # This may be someone else's non-reentrant checkpoint.
+        recalled = _recall(None, layer, call)
+    if segments := [*checkpoints.running_checkpoints(), *checkpoints.running_functions()]:
+        names = *BUFFERS, "renorm", "momentum", "update"
+        snapshot = recalled or _copied({name: getattr(call, name) for name in names})
         for segment in segments:
             _logs.setdefault(segment, _Log()).snapshots.setdefault(layer, []).append(snapshot)
     return recalled
@@ -108,7 +114,8 @@ def _exchange_snapshot(call: Call) -> Snapshot | None:
 
 def _recall(segment: Any, layer: int, call: Call) -> Snapshot:
     log = _Log() if segment is None else _logs.get(segment, _Log())
-    snapshots, index = log.snapshots.get(layer, []), log.taken[backward_number(), layer]
+    turn = autograd.backward_number(), layer
+    snapshots, index = log.snapshots.get(layer, []), log.taken[turn]
     if index >= len(snapshots):
         option = "allow_single_element" if call.renorm is None else "renorm"
         raise RuntimeError(
@@ -116,5 +123,5 @@ def _recall(segment: Any, layer: int, call: Call) -> Snapshot:
             "of its first pass, and this kind of checkpointing hides that pass. Use "
             "torch.utils.checkpoint, or turn the option off."
         )
-    log.taken[backward_number(), layer] += 1
+    log.taken[turn] += 1
     return snapshots[index]

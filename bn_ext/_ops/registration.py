@@ -27,7 +27,7 @@ GRADIENT_ARGUMENTS = (
 def _schema_type(name: str, mutates: bool) -> str:
     annotation = Call.__annotations__[name]
     kind, *is_optional = typing.get_args(annotation) or (annotation,)
-    alias = f"({'abc'[BUFFERS.index(name)]}!)" if mutates and name in BUFFERS else ""
+    alias = f"({'abcd'[BUFFERS.index(name)]}!)" if mutates and name in BUFFERS else ""
     return (Tensor.__name__ if kind is Tensor else kind.__name__) + alias + "?" * len(is_optional)
 
 
@@ -39,7 +39,7 @@ def define(
     leading: str = "",
     trailing: str = "",
 ) -> Any:
-    """`mutates` declares the buffers as written. `leading` and `trailing` are more arguments."""
+    """A new operator, with `leading` and `trailing` arguments. `mutates` the buffers, if told."""
     fields = ", ".join(f"{_schema_type(field, mutates)} {field}" for field in Call._fields)
     arguments = f"{leading}Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, {fields}"
     schema = f"{name}.{_REVISION}({arguments}{trailing}) -> {returns}"
@@ -50,7 +50,7 @@ def define(
 def define_kernel(
     name: str, returns: str, kernel: Callable[..., Any], fake: Callable[..., Any], **schema: Any
 ) -> Any:
-    """`kernel` and `fake` get the fields as one `Call`, after the other arguments.
+    """A new operator that runs `kernel`. That and `fake` get the fields as one last `Call`.
 
     There is no autograd kernel, so a compiled graph pays for one trip through the dispatcher.
     """
@@ -59,7 +59,10 @@ def define_kernel(
         count = len(Call._fields)
         return lambda *given: function(*given[:-count], Call._make(given[-count:]))
 
-    operator = define(name, returns, torch.Tag.flexible_layout, **schema)
+    # Whether to update, and with which limits for `renorm`, is decided on the host at each call.
+    # A CUDA graph would replay one decision for ever.
+    tags = [torch.Tag.cudagraph_unsafe] if schema.get("mutates") else []
+    operator = define(name, returns, torch.Tag.flexible_layout, *tags, **schema)
     library.impl(operator, with_call(kernel), "CompositeExplicitAutograd")
     library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(operator, with_call(fake), lib=library)

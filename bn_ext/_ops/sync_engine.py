@@ -1,4 +1,4 @@
-"""The kernels with one collective between their reduce and apply phases."""
+"""The kernels with one collective between their reduce and apply sync_phases."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from torch import Tensor
 from bn_ext import _collectives as collectives
 from bn_ext import _kernels
 from bn_ext._kernels.allocation import in_their_places
-from bn_ext._ops import sync_phases as phases
+from bn_ext._ops import sync_phases
 from bn_ext._spec.call import Call, without_buffers
-from bn_ext._torch.state import hidden_from_dispatch_modes
+from bn_ext._torch.modes import hidden_from_dispatch_modes
 
 
 class SyncEngine:
-    """For eager calls. `compiler.sync_operators` has the same steps as nodes of a graph."""
+    """The engine of an eager synchronized call. `sync_operators` has the one for graphs."""
 
     is_traced = False
-    phases: Any = phases
+    phases: Any = sync_phases
 
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -60,6 +60,7 @@ class SyncEngine:
         needed: Sequence[bool],
         bias_dtype: torch.dtype | None,
         gradient_sums: None,
+        input_is_output: bool,
     ) -> tuple[Tensor | None, ...]:
         saved = input, weight, bias, residual, without_buffers(call)
         of_parameters = [False, needed[1], needed[2], False]
@@ -74,7 +75,7 @@ class SyncEngine:
             sums = self.total(sums)
             if any(of_elements):
                 elements = self.phases.apply_gradients(
-                    grad_output, statistics, of_elements, bias_dtype, sums, *saved
+                    grad_output, statistics, of_elements, bias_dtype, sums, False, *saved
                 )
         grad_input, _, _, grad_residual = in_their_places(elements, of_elements)
         return grad_input, *in_their_places(parameters, of_parameters)[1:3], grad_residual

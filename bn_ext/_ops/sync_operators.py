@@ -9,13 +9,12 @@ from torch import Tensor
 
 from bn_ext import _collectives as collectives
 from bn_ext._kernels import allocation
-from bn_ext._ops import kernel_operators
-from bn_ext._ops import sync_phases as phases
-from bn_ext._ops.recomputation import as_in_first_pass
+from bn_ext._ops import kernel_operators, sync_phases
+from bn_ext._ops.recomputation import as_in_first_pass, on_kernels
 from bn_ext._ops.registration import GRADIENT_ARGUMENTS, define_kernel
 from bn_ext._ops.sync_engine import SyncEngine
 from bn_ext._spec.call import Call
-from bn_ext._torch import checkpoints
+from bn_ext._torch import checkpoints, compiler
 
 
 def _measure_fake(input: Tensor, weight: Any, bias: Any, residual: Any, call: Call) -> Tensor:
@@ -26,9 +25,9 @@ def _merge_kernel(of_ranks: Tensor, input: Tensor, *rest: Any) -> tuple[Tensor, 
     *operands, call = rest
 
     def run(call: Call) -> tuple[Tensor, Tensor]:
-        return phases.merge_and_apply(of_ranks, input, *operands, call)  # type: ignore[call-arg]
+        return sync_phases.merge_and_apply(of_ranks, input, *operands, call)  # type: ignore[call-arg]
 
-    return as_in_first_pass(run, input, call, in_operator=True)
+    return as_in_first_pass(on_kernels(run), input, call, in_operator=True)
 
 
 def _merge_fake(of_ranks: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -38,9 +37,7 @@ def _merge_fake(of_ranks: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _sum_fake(
     grad_output: Tensor, statistics: Tensor, needed: Any, bias_dtype: Any, *saved: Any
 ) -> list[Tensor]:
-    found = kernel_operators.gradients_fake(
-        grad_output, statistics, needed, bias_dtype, None, *saved
-    )
+    found = kernel_operators.gradients_fake(grad_output, statistics, needed, bias_dtype, *saved)
     return [allocation.new_gradient_sums(statistics), *found]
 
 
@@ -49,7 +46,7 @@ def _taking_a_call(operator: Any) -> Callable[..., Any]:
 
 
 _OPERATORS = {
-    "measure": define_kernel("measure", "Tensor", phases.measure, _measure_fake),
+    "measure": define_kernel("measure", "Tensor", sync_phases.measure, _measure_fake),
     "merge_and_apply": define_kernel(
         "merge_and_apply",
         "(Tensor, Tensor)",
@@ -59,7 +56,11 @@ _OPERATORS = {
         leading="Tensor of_ranks, ",
     ),
     "sum_gradients": define_kernel(
-        "sum_gradients", "Tensor[]", phases.sum_gradients, _sum_fake, leading=GRADIENT_ARGUMENTS
+        "sum_gradients",
+        "Tensor[]",
+        sync_phases.sum_gradients,
+        _sum_fake,
+        leading=GRADIENT_ARGUMENTS,
     ),
     "apply_gradients": kernel_operators.gradients,
 }
@@ -83,4 +84,4 @@ class TracedSyncEngine(SyncEngine):
     def surroundings(self) -> Any:
         # A recomputation would repeat the collective, and read the buffers as they are by then.
         is_checkpointed = checkpoints.is_in_traced_checkpoint()
-        return checkpoints.never_recomputed() if is_checkpointed else contextlib.nullcontext()
+        return compiler.never_recomputed() if is_checkpointed else contextlib.nullcontext()

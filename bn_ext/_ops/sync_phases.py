@@ -37,8 +37,10 @@ def sum_gradients(
 ) -> list[Tensor]:
     """This rank's gradient sums, and then the `needed` gradients of the weight and the bias."""
     sums = allocation.new_gradient_sums(statistics)
-    found = _kernels.module.backward(*saved, statistics, grad_output, needed, bias_dtype, sums)  # type: ignore[call-arg, arg-type]
-    return [sums, *(each for each in found if each is not None)]
+    return [
+        sums,
+        *apply_gradients(grad_output, statistics, needed, bias_dtype, sums, False, *saved),
+    ]
 
 
 def apply_gradients(
@@ -47,8 +49,10 @@ def apply_gradients(
     needed: Sequence[bool],
     bias_dtype: torch.dtype | None,
     sums: Tensor | None,
+    input_is_output: bool,
     *saved: Any,
 ) -> list[Tensor]:
-    """The `needed` gradients. With `sums`, those can only be the input's and the residual's."""
-    found = _kernels.module.backward(*saved, statistics, grad_output, needed, bias_dtype, sums)  # type: ignore[call-arg, arg-type]
+    """The `needed` gradients. With `sums`, either the parameters' or the others', but not both."""
+    arguments = *saved, statistics, grad_output, needed, bias_dtype, sums, input_is_output
+    found = _kernels.module.backward(*arguments)
     return [each for each in found if each is not None]

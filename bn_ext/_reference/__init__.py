@@ -1,1 +1,1 @@
-"""The plain-torch route: the layer in PyTorch's operators, for what the kernels cannot take."""
+"""The layer in PyTorch's operators, for the calls that the kernels do not take."""

@@ -1,17 +1,14 @@
-"""The whole layer in plain torch. TorchScript compiles this file, which limits its style."""
+"""The normalization composed of simple operators, for statistics that stock's cannot find."""
 
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from bn_ext._reference import stock
-from bn_ext._reference.running import advance, store
+from bn_ext._reference import running
+from bn_ext._reference.surroundings import valid_positions
 from bn_ext._reference.synchronized import merge_ranks, through_statistics
-from bn_ext._spec.activations import activate
 from bn_ext._spec.call import Call, ghost_batch_count
-from bn_ext._spec.layout import as_output, keeps_channels_last
 
 
 class _Batch(NamedTuple):
@@ -23,81 +20,26 @@ class _Batch(NamedTuple):
     joined: Tensor | None  # the statistics of all ranks, which carry no gradient
 
 
-def batch_norm(
-    input: Tensor,
+def normalize(
+    x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    residual: Tensor | None,
     call: Call,
-    as_stock: bool = False,
     is_repeat: bool = False,
     recorded: Tensor | None = None,
     group: Any = None,
 ) -> Tensor:
-    """`as_stock` normalizes with PyTorch's own operator.
+    """`x` has its channels in dimension 1, and zeros for padding.
 
     `recorded` holds the statistics of an earlier forward, to stand in for the running ones.
     """
-    # Counted from the front, since the older ONNX exporter mistranslates negative dimensions.
-    last = input.dim() - 1
-    x = input if call.channel_dim == 1 else input.movedim(last, 1)
-    valid = _valid_positions(x, call)
-    if valid is not None:
-        x = x.masked_fill(~valid, 0)
-    activation = call.activation
-    if activation is not None and activation == "relu_first":
-        x = F.relu(x)
-    if as_stock:
-        y = stock.normalize(x, weight, bias, call, is_repeat)
-    else:
-        y = _normalize_ghost_batches(x, weight, bias, valid, call, is_repeat, recorded, group)
-
-    if residual is not None:
-        y = y + (residual if call.channel_dim == 1 else residual.movedim(last, 1))
-    # Every activation maps 0 to 0, and masking first keeps NaN out of its derivative.
-    if valid is not None:
-        y = y.masked_fill(~valid, 0)
-    y = activate(y, call.activation, call.negative_slope)
-    y = y if call.channel_dim == 1 else y.movedim(1, last)
-    if as_stock and residual is None and valid is None and call.channel_dim == 1:
-        return _as_stock_output(y)
-    channels_last = keeps_channels_last(input, call.channel_dim)
-    return as_output(y.to(input.dtype), channels_last, not as_stock)
-
-
-def _as_stock_output(y: Tensor) -> Tensor:
-    """A traced batch norm keeps the strides of a transposed input, unlike the one that runs."""
-    if torch.jit.is_scripting():
-        return y
-    return y if y.dim() > 3 else y.contiguous()
-
-
-def _valid_positions(x: Tensor, call: Call) -> Tensor | None:
-    mask, lengths = call.mask, call.lengths
-    if lengths is not None:
-        if x.dim() == 2:
-            mask = lengths > 0
-        else:
-            mask = torch.arange(x.shape[2], device=x.device) < lengths.unsqueeze(1)
-    return None if mask is None else mask.unsqueeze(1)
-
-
-def _normalize_ghost_batches(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    valid: Tensor | None,
-    call: Call,
-    is_repeat: bool,
-    recorded: Tensor | None,
-    group: Any,
-) -> Tensor:
+    valid = valid_positions(x, call)
     if x.dtype != torch.float64:
         x = x.float()
     weight, bias = _per_channel(weight, x), _per_channel(bias, x)
     mean, var = _per_channel(call.running_mean, x), _per_channel(call.running_var, x)
-    counter = call.num_batches_tracked
-    batches = torch.zeros([], dtype=torch.int64, device=x.device)
+    counter, pool = call.num_batches_tracked, call.pool
+    batches: Any = 0
     pieces = ghost_batch_count(x.shape[0], call)
     outputs: list[Tensor] = []
     for index, piece in enumerate([x] if pieces == 1 else list(x.chunk(pieces))):
@@ -109,13 +51,13 @@ def _normalize_ghost_batches(
             continue
         own_valid = valid if valid is None or pieces == 1 else valid.chunk(pieces)[index]
         batch = _measure(piece, own_valid)
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if group is not None:
-                batch = _join_ranks(batch, piece, recorded, group)
+        if group is not None:
+            batch = _join_ranks(batch, piece, recorded, group)
         centered, inv_std = _factors(batch, call.eps)
         counted = torch.ones_like(batch.size, dtype=torch.bool)
         if call.allow_single_element and mean is not None and var is not None:
             counted = batch.size != 1
+            batches = batches - (~counted).reshape([]).long()
             centered = torch.where(counted, centered, piece - mean)
             inv_std = torch.where(counted, inv_std, torch.rsqrt(var + call.eps))
         r: Tensor | None = None
@@ -129,22 +71,26 @@ def _normalize_ghost_batches(
                 r = recorded[pieces + index, 2].to(x.dtype).view_as(batch.center)
             centered, inv_std = centered * inv_std * r + d, torch.ones_like(inv_std)
         y = _affine(centered, inv_std, weight, bias)
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if batch.joined is not None:
-                wide = piece.double()
-                y = y + counted * through_statistics(
-                    wide, batch.center, own_valid, weight, r, batch.joined, call.eps, group
-                )
+        if batch.joined is not None:
+            y = y + counted * through_statistics(
+                piece.double(), batch.center, own_valid, weight, r, batch.joined, call.eps, group
+            )
         outputs.append(y)
-        batches = batches + counted.reshape([])
-        if call.update and mean is not None and var is not None:
+        batches = batches + 1
+        size, variance = batch.size, batch.variance.detach()
+        if call.update and pool is not None:
+            pool = running.pooled(pool, size, batch.center, batch.remainder.detach(), variance)
+        elif call.update and mean is not None and var is not None:
             number = None if counter is None else counter + batches
             batch_mean = batch.center + batch.remainder.detach()
-            mean, var = advance(
-                mean, var, batch.size, batch_mean, batch.variance.detach(), number, call.momentum
+            mean, var = running.advance(
+                mean, var, size, batch_mean, variance, number, call.momentum
             )
     if call.training and call.update:
-        store(call, mean, var, batches, is_repeat)
+        if pool is None:
+            running.store(call, mean, var, batches, is_repeat)
+        else:
+            running.overwrite(call.pool, pool, is_repeat)
     return outputs[0] if pieces == 1 else torch.cat(outputs)
 
 
@@ -194,11 +140,11 @@ def _per_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
 def _sum(values: Tensor, valid: Tensor | None) -> Tensor:
     if valid is not None:
         values = values.masked_fill(~valid, 0)
-    return values.sum([0] + list(range(2, values.dim())), keepdim=True)  # noqa: RUF005
+    return values.sum([0, *range(2, values.dim())], keepdim=True)
 
 
 def _measure(x: Tensor, valid: Tensor | None) -> _Batch:
-    """Padding must hold zeros."""
+    """The statistics of the valid positions of `x`, whose padding must hold zeros."""
     count = _sum(torch.ones_like(x[:, :1]), valid)
     divisor = count.clamp(min=1)
     # The mean of the centered values is what rounding the first mean lost.

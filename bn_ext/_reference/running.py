@@ -1,18 +1,19 @@
-"""The update of the running statistics, as in csrc/core/epilogue.h. TorchScript compiles this."""
+"""The update of the running statistics, as in csrc/core/epilogue.h."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bn_ext._spec.call import Call
-from bn_ext._torch.state import write_buffer
+from bn_ext._torch.modes import write_buffer
 
 
 def advance(
     mean: Tensor,
     var: Tensor,
-    size: Tensor,
+    size: Tensor | int,
     batch_mean: Tensor,
     batch_var: Tensor,
     number: Tensor | None,
@@ -37,27 +38,30 @@ def advance(
     return torch.where(usable, new_mean, kept_mean), torch.where(usable, new_var, var)
 
 
+def pooled(pool: Tensor, size: Tensor, center: Tensor, remainder: Tensor, var: Tensor) -> Tensor:
+    """The pool with one more batch in it, whose mean is `center + remainder`."""
+    count, mean, squares = pool[0]
+    size, center, remainder, var = (x.flatten().double() for x in (size, center, remainder, var))
+    gap = center + remainder - mean
+    step = gap * size / (count + size).clamp(min=1)
+    return torch.stack([count + size, mean + step, squares + var * size + count * step * gap])[None]
+
+
 def store(
-    call: Call, mean: Tensor | None, var: Tensor | None, batches: Tensor, is_repeat: bool
+    call: Call, mean: Tensor | None, var: Tensor | None, batches: Any, is_repeat: bool = False
 ) -> None:
-    """A repeat runs the same operators to no effect, as selective checkpointing requires."""
-    _copy(call.running_mean, mean, is_repeat)
-    _copy(call.running_var, var, is_repeat)
-    counter = call.num_batches_tracked
-    if counter is not None:
+    """Writes the new running statistics, and adds `batches` to the counter.
+
+    A repeat runs the same operators to no effect, as selective checkpointing requires.
+    """
+    overwrite(call.running_mean, mean, is_repeat)
+    overwrite(call.running_var, var, is_repeat)
+    if (counter := call.num_batches_tracked) is not None:
         # An addition, so that no count is lost between threads.
-        step, times = batches.reshape(counter.shape), 0 if is_repeat else 1
-        if torch.jit.is_scripting():
-            counter.add_(step, alpha=times)
-        else:
-            write_buffer(partial(Tensor.add_, alpha=times), counter, step)
+        step = batches.reshape(counter.shape) if isinstance(batches, Tensor) else batches
+        write_buffer(partial(Tensor.add_, alpha=0 if is_repeat else 1), counter, step)
 
 
-def _copy(buffer: Tensor | None, value: Tensor | None, is_repeat: bool) -> None:
-    if buffer is None or value is None:
-        return
-    value = (buffer if is_repeat else value).reshape(buffer.shape)
-    if torch.jit.is_scripting():
-        buffer.copy_(value)
-    else:
-        write_buffer(Tensor.copy_, buffer, value)
+def overwrite(buffer: Tensor | None, value: Tensor | None, is_repeat: bool) -> None:
+    if buffer is not None and value is not None:
+        write_buffer(Tensor.copy_, buffer, (buffer if is_repeat else value).reshape(buffer.shape))

@@ -1,4 +1,4 @@
-"""Synchronization for the plain-torch route.
+"""The formula's part in synchronization.
 
 It sends the very messages that the kernels send, so the ranks need not all take the same route.
 """

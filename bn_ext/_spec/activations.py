@@ -36,7 +36,7 @@ ACTIVATIONS = {
 }
 
 # An activation's name and negative slope, as a call takes them.
-Fused = tuple[str, float]
+type Fused = tuple[str, float]
 
 _NAME_OF_MODULE = {each.module: name for name, each in ACTIVATIONS.items()}
 _NAME_OF_FUNCTION = {
@@ -45,36 +45,20 @@ _NAME_OF_FUNCTION = {
 
 
 def activate(y: Tensor, name: str | None, negative_slope: float) -> Tensor:
-    """What follows the normalization, in plain torch. TorchScript cannot use the table."""
+    """What follows the normalization, in PyTorch's operators."""
     if name is None or name == "relu_first":
         return y
-    if name == "relu":
-        return F.relu(y)
-    if name == "relu6":
-        return F.relu6(y)
-    if name == "leaky_relu":
-        return F.leaky_relu(y, negative_slope)
-    if name == "silu":
-        return F.silu(y)
-    if name == "gelu":
-        return F.gelu(y)
-    if name == "hardswish":
-        return F.hardswish(y)
-    if name == "elu":
-        return F.elu(y)
-    if name == "mish":
-        return F.mish(y)
-    raise ValueError(f"there is no formula for the activation {name}")
+    return F.leaky_relu(y, negative_slope) if name == "leaky_relu" else getattr(F, name)(y)
 
 
 def of_module(module: nn.Module) -> Fused | None:
-    """The activation that a module computes, if the kernels have it. A subclass may differ."""
+    """The activation that a module computes, if the kernels have it and it is no subclass."""
     name = _NAME_OF_MODULE.get(type(module))
     return None if name is None else _with_arguments(name, vars(module))
 
 
 def of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fused | None:
-    """The same for a call whose first argument is the input."""
+    """The activation that a call computes of its first argument, if the kernels have it."""
     # nn.ReLU6 calls hardtanh.
     is_hardtanh = function is F.hardtanh or function is F.hardtanh_
     name = "relu6" if is_hardtanh else _NAME_OF_FUNCTION.get(function)

@@ -1,15 +1,16 @@
-"""The layout of the output. TorchScript compiles this file."""
+"""The layouts and shapes that follow from the input's."""
 
 from torch import Tensor
 
 
 def keeps_channels_last(input: Tensor, channel_dim: int) -> bool:
     """Whether the output is channels-last, by stock's rule. 2-D and 3-D output never is."""
-    if input.dim() not in [4, 5] or channel_dim != 1 or input.is_contiguous():
+    if input.dim() not in (4, 5) or channel_dim != 1:
         return False
-    moved = input.movedim(1, input.dim() - 1)
-    if moved.is_contiguous():
-        return True
+    moved = input.movedim(1, -1)
+    # An empty tensor counts as contiguous in every layout.
+    if input.numel() != 0 and (input.is_contiguous() or moved.is_contiguous()):
+        return not input.is_contiguous()
     # With gaps, each dimension must still step over all of those inside it.
     in_order, inside = True, 1
     for dim in range(input.dim() - 1, 0, -1):
@@ -24,10 +25,9 @@ def as_output(y: Tensor, channels_last: bool, exactly: bool) -> Tensor:
     `exactly` also sets the strides of dimensions of size 1, from which a convolution chooses the
     layout of its own output.
     """
-    last = y.dim() - 1
-    y = (y.movedim(1, last) if channels_last else y).contiguous()
+    y = (y.movedim(1, -1) if channels_last else y).contiguous()
     y = y.flatten().view(y.shape) if exactly else y
-    return y.movedim(last, 1) if channels_last else y
+    return y.movedim(-1, 1) if channels_last else y
 
 
 def mask_shape(input: Tensor, channel_dim: int) -> list[int]:

@@ -76,8 +76,8 @@ def _fused_by_containers(model: nn.Module) -> dict[nn.Module, str | None]:
         modules, index = tuple(container) if isinstance(container, Sequential) else (), 0
         while index < len(modules):
             found.setdefault(modules[index], None)
-            if fusion := fusion_at(modules, index):
-                found[fusion.norm] = fusion.activation[0]
+            if fusion := fusion_at(modules, index, container._fuses_dropout):
+                found[fusion.norm] = fusion.activation and fusion.activation[0]
             index = fusion.end if fusion else index + 1
     return found
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves as flatten
+from torch.utils._pytree import tree_map_only as map_only
 
 from bn_ext._convert.conversion import convert, revert
 from bn_ext._module.options import WithOptions
-from bn_ext._torch.state import flatten, map_only
 
 _SECONDS = 2.0
 _FEWEST_TURNS, _MOST_TURNS = 5, 200

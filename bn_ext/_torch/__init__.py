@@ -1,1 +1,1 @@
-"""torch's private names. Outside `bn_ext.compiler.inductor`, no other module imports one."""
+"""torch's private names. No other part of the package uses one."""

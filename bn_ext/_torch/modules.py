@@ -4,33 +4,38 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from bn_ext._torch.names import find
+from bn_ext._torch.names import CONTAINERS
 
 if TYPE_CHECKING:
     StockBatchNorm = nn.modules.batchnorm._BatchNorm
 else:
     StockBatchNorm = nn.BatchNorm1d.__base__
 
+_KINDS = ("forward", "forward_pre", "backward", "backward_pre")
 _GLOBAL_HOOKS = tuple(
-    find(f"torch.nn.modules.module:_global_{kind}_hooks", {"unknown": None})
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    CONTAINERS.find(f"torch.nn.modules.module:_global_{kind}_hooks", {"unknown": None})
+    for kind in _KINDS
 )
+_CALL = nn.Module.__call__
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether some hook, global or not, sees what the module's forward takes or gives."""
+    """Whether some hook, global or not, may see what the module's forward takes or gives."""
+    own = module.__dict__
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        own.get("_forward_hooks", True)
+        or own.get("_forward_pre_hooks", True)
+        or own.get("_backward_hooks", True)
+        or own.get("_backward_pre_hooks", True)
         or any(_GLOBAL_HOOKS)
     )
 
 
 def only_runs_forward(module: nn.Module) -> bool:
     """Whether calling the module does nothing but run the forward of its class."""
-    return not (has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl)
+    own = module.__dict__
+    is_replaced = "forward" in own or own.get("_compiled_call_impl")
+    return type(module).__call__ is _CALL and not (is_replaced or has_hooks(module))
 
 
 def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
@@ -40,9 +45,5 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, this keeps a child that stands in two places."""
-    return module._modules
+    """The module's own buffers by name. Writing to it replaces one, without running any hook."""
+    return registries(module)[2]

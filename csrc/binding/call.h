@@ -1,4 +1,4 @@
-// Reads a bn_ext.call.Call, which is a tuple.
+// Reads a bn_ext._spec.call.Call, which is a tuple.
 #pragma once
 
 #include "binding/tensor.h"
@@ -40,7 +40,7 @@ class Call {
 
   explicit Call(py::handle tuple) : tuple_(tuple) {
     if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != kFieldCount) {
-      throw Refusal("call is not a bn_ext.call.Call");
+      throw Refusal("call is not a bn_ext._spec.call.Call");
     }
   }
 

@@ -11,16 +11,14 @@ namespace {
 void connect(const py::kwargs& names) {
   const auto keep = [&](const char* name) { return py::object(names[name]).release(); };
   package.call_type = keep("call_type");
-  package.layer_type = keep("layer_type");
-  package.engine = keep("engine");
-  package.differentiate = keep("differentiate");
-  package.should_update = keep("should_update");
-  package.device_obstacle = keep("device_obstacle");
-  package.alarms = py::tuple(names["alarms"]).release();
+  package.checked_gpus = keep("checked_gpus");
+  package.draw_dropout_key = keep("draw_dropout_key");
   package.forward_ad = keep("forward_ad");
-  package.current_graph_task_id = keep("current_graph_task_id");
-  package.saved_tensor_hooks = keep("saved_tensor_hooks");
+  package.backward_number = keep("backward_number");
+  package.is_outside_functions = keep("is_outside_functions");
+  package.top_hooks = keep("top_hooks");
   package.empty_strided_cpu = keep("empty_strided_cpu");
+  package.alarms = py::tuple(names["alarms"]).release();
 }
 
 py::tuple tuple_of(std::initializer_list<const char*> names) {
@@ -37,6 +35,7 @@ PYBIND11_MODULE(_C, module) {
 PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
 #endif
   load_torch_api();
+  package.module = module;
   py::register_local_exception<Refusal>(module, "Refusal", PyExc_ValueError);
 #define BN_FIELD_NAME(field, name) name,
 #define BN_ACTIVATION_NAME(Name, name, kind) name,
@@ -53,7 +52,6 @@ PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
   module.def("update", update);
   module.def("backward", backward);
   module.def("forward_into", forward_into);
-  module.def("backward_into", backward_into);
   module.def("kernel_calls", kernel_calls);
   describe_devices(module);
 }

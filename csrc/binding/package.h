@@ -1,4 +1,4 @@
-// What the Python package hands this module at import: see bn_ext/native/connection.py.
+// What the Python package hands this module at import: see bn_ext/_kernels/connection.py.
 #pragma once
 
 #include "binding/torch_api.h"
@@ -7,12 +7,12 @@ namespace bn::binding {
 
 // Each is kept for the life of the process.
 struct Package {
-  py::handle call_type, layer_type;
-  py::handle engine;         // this module, as the autograd function calls it
-  py::handle differentiate;  // the autograd function's `apply`
-  py::handle should_update, device_obstacle;
+  py::handle call_type;
+  py::handle module;  // this one, which is the autograd function's engine
+  py::handle checked_gpus, draw_dropout_key;
   // torch's private names. An alarm returns true while some tool is watching the operators.
-  py::handle alarms, forward_ad, current_graph_task_id, saved_tensor_hooks, empty_strided_cpu;
+  py::handle alarms, forward_ad, backward_number, is_outside_functions, top_hooks;
+  py::handle empty_strided_cpu;  // may be None
 };
 
 inline Package package;

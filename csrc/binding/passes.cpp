@@ -73,6 +73,9 @@ void run_backward(Request& request, handle statistics, handle grad_output, handl
   request.set_operand(kGradResidual, grad_residual, "grad_residual");
   problem.grad_weight = request.parameter(grad_weight, "grad_weight", Use::kFill);
   problem.grad_bias = request.parameter(grad_bias, "grad_bias", Use::kFill);
+  if (problem.activation != Activation::kNone && problem.statistics && !problem.affine) {
+    throw Refusal("statistics lacks the weight and bias of forward");
+  }
   if (!problem.statistics || !problem.has(kGradOutput)) {
     throw Refusal("statistics or grad_output is missing");
   }
@@ -134,8 +137,9 @@ void update(handle input, handle weight, handle bias, handle residual, handle ca
 
 py::tuple backward(handle input, handle weight, handle bias, handle residual, handle call,
                    handle statistics, handle grad_output, const py::sequence& needed,
-                   handle bias_dtype, handle gradient_sums) {
+                   handle bias_dtype, handle gradient_sums, bool input_is_output) {
   Request request(input, weight, bias, residual, call);
+  request.problem.input_is_output = input_is_output;
   const handle weight_dtype = torch_api().dtypes[int(request.problem.parameter_dtype)];
   const auto is_needed = [&](int operand) { return is_true(py::object(needed[operand])); };
   const py::object none = py::none();
@@ -152,14 +156,6 @@ void forward_into(handle input, handle weight, handle bias, handle residual, han
                   handle output, handle statistics, handle rank_statistics) {
   Request request(input, weight, bias, residual, call);
   run_forward(request, output, statistics, rank_statistics);
-}
-
-void backward_into(handle input, handle weight, handle bias, handle residual, handle call,
-                   handle statistics, handle grad_output, handle grad_input, handle grad_weight,
-                   handle grad_bias, handle grad_residual, handle gradient_sums) {
-  Request request(input, weight, bias, residual, call);
-  run_backward(request, statistics, grad_output, grad_input, grad_weight, grad_bias, grad_residual,
-               gradient_sums);
 }
 
 uint64_t kernel_calls() { return calls; }

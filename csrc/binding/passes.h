@@ -15,13 +15,10 @@ void update(handle input, handle weight, handle bias, handle residual, handle ca
             handle statistics);
 py::tuple backward(handle input, handle weight, handle bias, handle residual, handle call,
                    handle statistics, handle grad_output, const py::sequence& needed,
-                   handle bias_dtype, handle gradient_sums);
+                   handle bias_dtype, handle gradient_sums, bool input_is_output);
 
 void forward_into(handle input, handle weight, handle bias, handle residual, handle call,
                   handle output, handle statistics, handle rank_statistics);
-void backward_into(handle input, handle weight, handle bias, handle residual, handle call,
-                   handle statistics, handle grad_output, handle grad_input, handle grad_weight,
-                   handle grad_bias, handle grad_residual, handle gradient_sums);
 
 uint64_t kernel_calls();
 

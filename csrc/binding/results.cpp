@@ -31,7 +31,7 @@ py::object allocate(const Tensor& input, const Index* shape, int rank, py::handl
     inside *= std::max<Index>(shape[dim], 1);
   }
   const py::object sizes = tuple_of(shape, rank), steps = tuple_of(strides, rank);
-  if (input.device.device_type == kDLCPU) {
+  if (input.device.device_type == kDLCPU && !package.empty_strided_cpu.is_none()) {
     return invoke(package.empty_strided_cpu, sizes, steps, dtype);
   }
   return input.object.attr("new_empty_strided")(sizes, steps, py::arg("dtype") = dtype);
@@ -47,11 +47,12 @@ bool is_contiguous(const Tensor& tensor, bool channels_last) {
   return true;
 }
 
-// As `keeps_channels_last` in bn_ext/plain/layout.py, which traced code needs in Python.
+// As `keeps_channels_last` in bn_ext/_spec/layout.py, which traced code needs in Python.
 bool keeps_channels_last(const Tensor& input, int channel_dim) {
   if (input.rank < 4 || input.rank > 5 || channel_dim != 1) return false;
-  if (is_contiguous(input, false)) return false;
-  if (is_contiguous(input, true)) return true;
+  // An empty tensor counts as contiguous in every layout.
+  if (!input.is_empty() && is_contiguous(input, false)) return false;
+  if (!input.is_empty() && is_contiguous(input, true)) return true;
   Index inside = 1;
   for (int place = 0; place < input.rank; ++place) {
     const int dim = dim_at(place, input.rank, true);

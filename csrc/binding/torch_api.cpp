@@ -30,6 +30,7 @@ void load_torch_api() {
   const py::module_ torch = py::module_::import("torch");
   api.tensor_type = py::object(torch.attr("Tensor")).release();
   api.parameter_type = py::object(torch.attr("nn").attr("Parameter")).release();
+  api.module_type = py::object(torch.attr("nn").attr("Module")).release();
   api.is_neg = py::object(api.tensor_type.attr("is_neg")).release();
   api.is_inference = py::object(api.tensor_type.attr("is_inference")).release();
   api.is_grad_enabled = py::object(torch.attr("is_grad_enabled")).release();

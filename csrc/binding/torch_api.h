@@ -15,6 +15,7 @@ struct TorchApi {
   cpu::ThreadPool threads;
   // Borrowed for the life of the process.
   py::handle tensor_type, parameter_type, is_neg, is_inference, is_grad_enabled;
+  py::handle module_type;
   py::handle dtypes[4];  // by Dtype
 };
 

@@ -208,7 +208,7 @@ def test_opcheck(path, training, extras):
     output, statistics = forward(*operands, *call)
     needed = [True, True, True, extras]
     call = call._replace(**dict.fromkeys(BUFFERS))
-    arguments = (output, statistics, needed, torch.float32, None, *operands, *call)
+    arguments = (output, statistics, needed, torch.float32, None, False, *operands, *call)
     torch.library.opcheck(kernel_operators.gradients, arguments)
 
 

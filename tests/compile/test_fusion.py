@@ -1,4 +1,4 @@
-"""What the two compilers fold into a norm, and what they must leave alone."""
+"""What the two compilers fuse into a norm, and what they must leave alone."""
 
 import re
 from functools import partial
@@ -29,7 +29,7 @@ def route(request):
     return {"compiler": compiler, "converts": "unconverted" not in request.param}
 
 
-def folded(model, path, monkeypatch, compiler, converts=True, training=True):
+def fused(model, path, monkeypatch, compiler, converts=True, training=True):
     """Checks `model(norm, x, other)` against stock. Returns what each kernel call took on."""
     norm = nn.BatchNorm1d(6).train(training)
     ours, stock = twins(norm, path)
@@ -44,8 +44,7 @@ def folded(model, path, monkeypatch, compiler, converts=True, training=True):
         calls.append("+" * (residual is not None) + (Call(*call).activation or ""))
         return forward(input, weight, bias, residual, call, *rest)
 
-    for name in ("forward", "forward_into"):
-        monkeypatch.setattr(_kernels.module, name, partial(spy, getattr(_kernels.module, name)))
+    monkeypatch.setattr(_kernels.module, "forward", partial(spy, _kernels.module.forward))
     leaves, gradient = [path.randn(20, 6, requires_grad=True) for _ in range(2)], path.randn(20, 6)
 
     def step(function, layer):
@@ -89,7 +88,7 @@ ACTIVATIONS = {
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(path, monkeypatch, route, name):
     activation, expected = ACTIVATIONS[name]
-    assert folded(lambda norm, x, _: activation(norm(x)), path, monkeypatch, **route) == [expected]
+    assert fused(lambda norm, x, _: activation(norm(x)), path, monkeypatch, **route) == [expected]
 
 
 def residual_block(norm, x, other):
@@ -193,7 +192,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_sums_and_what_stands_in_the_way(path, monkeypatch, route, name):
     model, expected = MODELS[name]
-    assert folded(model, path, monkeypatch, **route) == expected
+    assert fused(model, path, monkeypatch, **route) == expected
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -202,7 +201,7 @@ def test_sums_and_what_stands_in_the_way(path, monkeypatch, route, name):
 )
 def test_through_all_of_inductor(path, monkeypatch, name, training):
     model, expected = MODELS[name]
-    assert folded(model, path, monkeypatch, "inductor", training=training) == expected
+    assert fused(model, path, monkeypatch, "inductor", training=training) == expected
 
 
 def test_the_caller_may_change_a_residual_that_it_gets_back(path):

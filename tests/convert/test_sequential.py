@@ -177,15 +177,12 @@ TOOLS = {
     "fuse_conv_bn_eval": folded_into_the_convolution,
     "to_mkldnn": on_mkldnn,
     "convert_sync_batchnorm": nn.SyncBatchNorm.convert_sync_batchnorm,
-    "script": torch.jit.script,
-    "trace": lambda model: torch.jit.trace(model, image()),
     "export": lambda model: torch.export.export(model, (image(),)).module(),
     "strict export": lambda model: torch.export.export(model, (image(),), strict=True).module(),
     "FX": torch.fx.symbolic_trace,
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", TOOLS)
 def test_no_tool_loses_the_activation(name):
     (ours, stock), input = block(), image()

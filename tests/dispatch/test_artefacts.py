@@ -1,4 +1,4 @@
-"""Exported, scripted and traced models run in a process that never imports bn_ext."""
+"""Exported models run in a process that never imports bn_ext."""
 
 import copy
 import subprocess
@@ -9,11 +9,7 @@ import torch
 from torch import nn
 
 import bn_ext
-from tests.support.parity import assert_same_state, randomized, twins
-
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning"
-)
+from tests.support.parity import randomized, twins
 
 
 class Padded(nn.Module):
@@ -38,9 +34,9 @@ LOAD_AND_CHECK = """
 import sys, torch
 sys.modules["bn_ext"] = None
 inputs, output, state = torch.load("expected.pt")
-for model in (torch.export.load("export.pt2").module(), *map(torch.jit.load, ("script", "trace"))):
-    torch.testing.assert_close(model(*inputs), output, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(dict(model.state_dict()), dict(state))
+model = torch.export.load("export.pt2").module()
+torch.testing.assert_close(model(*inputs), output, rtol=1e-4, atol=1e-4)
+torch.testing.assert_close(dict(model.state_dict()), dict(state))
 """
 
 
@@ -48,10 +44,6 @@ for model in (torch.export.load("export.pt2").module(), *map(torch.jit.load, ("s
 def test_artefacts_need_no_bn_ext(path, tmp_path, training):
     model, inputs = randomized(Padded()).to(path.device).train(training), example(path)
     torch.export.save(torch.export.export(copy.deepcopy(model), inputs), tmp_path / "export.pt2")
-    torch.jit.script(copy.deepcopy(model)).save(str(tmp_path / "script"))
-    traced = torch.jit.trace(copy.deepcopy(model), inputs, check_trace=False)
-    traced.load_state_dict(model.state_dict())
-    traced.save(str(tmp_path / "trace"))
     inputs = example(path)
     torch.save((inputs, model(*inputs), model.state_dict()), tmp_path / "expected.pt")
     subprocess.run([sys.executable, "-c", LOAD_AND_CHECK], cwd=tmp_path, check=True)
@@ -60,59 +52,27 @@ def test_artefacts_need_no_bn_ext(path, tmp_path, training):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("training", [True, False])
 def test_a_plain_layer_exports_as_stock_does(path, training, strict):
-    ours, stock = twins(nn.Sequential(nn.BatchNorm1d(4)).train(training), path)
+    layers = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(2), nn.BatchNorm1d(4)
+    ours, stock = twins(nn.Sequential(*layers).train(training), path)
+    bn_ext.convert(ours, fuse_activation=True)
     batch = ({0: torch.export.Dim("batch", min=2, max=1000)},)
     programs = [
-        torch.export.export(model, (path.randn(6, 4),), dynamic_shapes=batch, strict=strict)
+        torch.export.export(model, (path.randn(6, 4, 3, 3),), dynamic_shapes=batch, strict=strict)
         for model in (ours, stock)
     ]
-    found = [[n.target for n in each.graph.nodes if n.op == "call_function"] for each in programs]
-    assert found[0] == found[1]
+    assert str(programs[0].graph) == str(programs[1].graph)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_onnx(path, tmp_path, dynamo):
-    onnxruntime = pytest.importorskip("onnxruntime", reason="the GPU check travels without it")
+def test_onnx(path, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no build for every Python")
     model, inputs = randomized(Padded()).to(path.device).eval(), example(path)
     axes = {"x": {0: "samples", 2: "length"}, "lengths": {0: "samples"}}
-    dynamic = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
     file = str(tmp_path / "model.onnx")
-    torch.onnx.export(model, inputs, file, input_names=list(axes), dynamo=dynamo, **dynamic)
+    torch.onnx.export(model, inputs, file, input_names=list(axes), dynamo=True, dynamic_shapes=axes)
     inputs = example(path, 5, 12)
     feed = {name: each.cpu().numpy() for name, each in zip(axes, inputs, strict=True)}
     (output,) = onnxruntime.InferenceSession(file).run(None, feed)
     torch.testing.assert_close(torch.from_numpy(output), model(*inputs).cpu(), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("stock", "shape"),
-    [
-        (nn.BatchNorm1d(4, momentum=None), (6, 4)),
-        (nn.BatchNorm2d(4, affine=False), (6, 4, 2, 3)),
-        (nn.BatchNorm3d(4, track_running_stats=False), (6, 4, 2, 3, 2)),
-    ],
-    ids=str,
-)
-def test_a_scripted_layer_switches_modes(path, stock, shape):
-    ours, stock = twins(copy.deepcopy(stock), path)
-    scripted = torch.jit.script(ours)
-    for training in (True, True, False):
-        input = path.randn(shape)
-        torch.testing.assert_close(scripted.train(training)(input), stock.train(training)(input))
-    assert_same_state(scripted, stock)
-
-
-def test_a_frozen_script_is_as_small_as_stocks():
-    layers = [
-        layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
-    ]
-    ours, stock = twins(nn.Sequential(nn.BatchNorm2d(4), *layers).eval(), torch.empty(0))
-    found = [
-        [node.kind() for node in torch.jit.freeze(torch.jit.script(each)).graph.nodes()]
-        for each in (bn_ext.convert(ours, fuse_activation=True), stock)
-    ]
-    operators = [[kind for kind in kinds if kind != "prim::Constant"] for kinds in found]
-    assert operators[0] == operators[1] and operators[0].count("aten::batch_norm") == 1
 
 
 class Flattening(nn.Sequential):
@@ -145,8 +105,6 @@ class WithLengths(nn.Module):
 
 WAYS = {
     "compile": lambda model, _: torch.compile(model, fullgraph=True),
-    "script": lambda model, _: torch.jit.script(model),
-    "trace": torch.jit.trace,
     "export": lambda model, inputs: torch.export.export(model, inputs).module(),
     "grad": lambda model, _: torch.func.grad(lambda *inputs: model(*inputs).sum()),
     "vmap": lambda model, _: lambda x, lengths: torch.vmap(model)(x[None], lengths[None]),
@@ -160,7 +118,16 @@ def test_lengths_out_of_range_raise_on_every_route(fresh_compiler, way):
         run = WAYS[way](WithLengths().eval(), (input, torch.tensor([5, 0])))
         run(input, torch.tensor([5, 0]))
         for lengths in ([6, 2], [2, -1]):
-            errors = ValueError, RuntimeError, torch.jit.Error
-            message = "out of" if way == "trace" else "lengths must lie between 0 and"
-            with pytest.raises(errors, match=message):
+            with pytest.raises((ValueError, RuntimeError), match="lengths must lie between 0 and"):
                 run(input, torch.tensor(lengths))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["script", "trace"])
+def test_torchscript_raises_until_the_model_is_reverted(way):
+    model, input = randomized(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())).eval(), torch.randn(6, 4)
+    tool = torch.jit.script if way == "script" else lambda each: torch.jit.trace(each, input)
+    with pytest.raises(RuntimeError, match=r"bn_ext\.revert"):
+        tool(bn_ext.convert(model, fuse_activation=True))
+    torch.testing.assert_close(tool(bn_ext.revert(model))(input), model(input))

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from bn_ext._graph.inductor import extension
+
 from bn_ext._torch import names
 from tests.support import without_a_name
 

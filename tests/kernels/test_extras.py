@@ -227,15 +227,11 @@ def test_masks_as_users_have_them(target, form, channel_dim):
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "tool",
-    [lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True)],
-)
-def test_such_masks_in_a_graph(fresh_compiler, tool):
+def test_such_masks_in_a_graph(fresh_compiler):
     layer, input, mask = bn_ext.BatchNorm1d(4), torch.randn(3, 4, 9), torch.randn(1, 1, 9) > -0.5
     expected = layer(input, mask=mask[0].repeat(3, 1))
-    torch.testing.assert_close(tool(layer)(input, mask=mask.long()), expected)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(input, mask=mask.long()), expected)
 
 
 def test_an_additive_mask_of_integers_is_named():

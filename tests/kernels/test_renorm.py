@@ -129,13 +129,8 @@ def test_a_recomputation_uses_its_first_pass_r_and_d(fresh_compiler, name):
     assert_same_state(model, plain)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("way", ["script", "export"])
-def test_artefacts(way):
+def test_export():
     layer, input = randomized(bn_ext.BatchNorm1d(4, renorm=(1.5, 0.5))), torch.randn(9, 4) * 3 + 2
-    twin = copy.deepcopy(layer)
-    twin = (
-        torch.jit.script(twin) if way == "script" else torch.export.export(twin, (input,)).module()
-    )
+    twin = torch.export.export(copy.deepcopy(layer), (input,)).module()
     torch.testing.assert_close(twin(input), layer(input))
     torch.testing.assert_close(twin.running_var, layer.running_var)

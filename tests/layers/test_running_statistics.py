@@ -81,14 +81,11 @@ def test_revert_refuses_a_variance_that_float16_cannot_hold():
 
 EXPORTS = {
     "export": lambda layer, x: torch.export.export(layer, (x,)).module(),
-    "script": lambda layer, _: torch.jit.script(layer),
-    "trace": lambda layer, x: torch.jit.trace(layer, x, check_trace=False),
     "compile": lambda layer, _: torch.compile(layer, backend="aot_eager", fullgraph=True),
     "plain torch": lambda layer, _: in_plain_torch(layer),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_half_layer_exports_without_overflow(fresh_compiler, name, training):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import bn_ext
+from bn_ext._pickles import Placeholder
 from bn_ext._spec.call import OPTIONS
 from tests.support.parity import assert_identical, randomized
 from tests.support.targets import on_kernels
@@ -62,7 +63,7 @@ def test_an_old_checkpoint_without_the_counter():
 
 def folded_model():
     entry = torch.load(Path(__file__).parents[1] / "stored/0.1.0.pt", weights_only=False)[-1]
-    assert type(entry["layer"][1]) is bn_ext.conversion.FoldedActivation
+    assert type(entry["layer"][1]) is Placeholder
     return entry["layer"], entry["input"], entry["output"]
 
 

@@ -78,7 +78,6 @@ def frozen(model):
 
 
 TOOLS = {
-    "script": torch.jit.script,
     "FX": torch.fx.symbolic_trace,
     "export": lambda model: torch.export.export(model, (torch.randn(5, 4, 3, 3),)).module(),
     "backend": lambda model: torch.compile(model, backend="bn_ext", fullgraph=True),
@@ -123,13 +122,3 @@ def test_feature_extraction():
         ours = bn_ext.convert(copy.deepcopy(stock.eval()), fuse_activation=True)
         with on_kernels():
             torch.testing.assert_close(*(extract(each, [node])(input) for each in (ours, stock)))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_frozen_script_of_resnet_is_stocks():
-    stock = resnet18().eval()
-    graphs = [
-        torch.jit.freeze(torch.jit.script(each)).graph
-        for each in (bn_ext.convert(copy.deepcopy(stock)), stock)
-    ]
-    assert len(str(graphs[0]).splitlines()) == len(str(graphs[1]).splitlines())

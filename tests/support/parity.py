@@ -9,6 +9,7 @@ from torch import nn
 
 import bn_ext
 from bn_ext import _kernels
+from bn_ext._kernels import devices
 from tests.support import oracle
 from tests.support.layouts import LAYOUTS
 from tests.support.targets import on_kernels
@@ -137,17 +138,23 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-class Subclass(torch.Tensor):
-    """The kernels take no subclass, even one that changes nothing."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
+@contextlib.contextmanager
+def without_kernels():
+    """As on a device that has none."""
+    with (
+        mock.patch.object(devices, "device_obstacle", lambda _: "this test turned them off"),
+        # The native shortcut asks nobody about the CPU.
+        mock.patch.object(_kernels.module, "try_layer", lambda *_: None),
+        mock.patch.object(_kernels.module, "try_call", lambda *_: None),
+    ):
+        yield
 
 
 def in_plain_torch(layer):
     def run(input, **extras):
-        with bn_ext.explain() as explanation:
-            output = layer(input.as_subclass(Subclass), **extras)
-        assert explanation.fallbacks == ["the input is a Subclass, not a plain tensor"]
+        with bn_ext.explain() as explanation, without_kernels():
+            output = layer(input, **extras)
+        assert explanation.fallbacks == ["this test turned them off"]
         return output
 
     return run

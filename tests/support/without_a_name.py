@@ -95,8 +95,9 @@ def check_layers(missing, compilers=()):
 
 
 def check_extension(name):
-    import bn_ext
     from bn_ext._graph.inductor import extension
+
+    import bn_ext
 
     with removed(name), pytest.warns(UserWarning, match="folds nothing") as caught:
         extension.extend()

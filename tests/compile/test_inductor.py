@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from bn_ext._graph.inductor import extension
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import bn_ext
-from bn_ext._graph.inductor import extension
 from tests.support.parity import assert_same_gradients, assert_same_state, twins
 from tests.support.targets import on_kernels
 

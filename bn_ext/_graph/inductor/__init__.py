@@ -1,1 +1,0 @@
-"""Teaches Inductor our operators. All of it rests on private names: see `extension.py`."""
