@@ -89,7 +89,7 @@ def _caller() -> tuple[str, str]:
     frame = sys._getframe(3)
     while frame.f_back is not None and frame.f_code.co_name in _WALKERS:
         frame = frame.f_back
-    return frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_qualname.rpartition("<locals>.")[2]
 
 
 def check_reader(layer: Any) -> None:

@@ -103,12 +103,14 @@ class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
 
     def _call(self, mask: Any, lengths: Any, fused: Fused | None, dropout: float | None) -> Call:
         trains = self.training and not self._is_frozen()
+        # In stock's order, which becomes that of an exported graph's inputs.
+        counter = self.num_batches_tracked if trains else None
         mean, var = self.running_mean, self.running_var
         return Call(  # type: ignore[misc]
             *self._options_in_force(fused, dropout),
             running_mean=mean,
             running_var=var,
-            num_batches_tracked=self.num_batches_tracked if trains else None,
+            num_batches_tracked=counter,
             pool=self._pooled_moments if trains else None,
             mask=mask,
             lengths=lengths,

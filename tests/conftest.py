@@ -13,6 +13,7 @@ FIXTURES = {
     "path": (INSTRUCTION_SETS[0], "sim-tiny", "cuda"),
     "any_target": (*INSTRUCTION_SETS, *CARDS, "cuda"),
     "cpu": INSTRUCTION_SETS,
+    "best_cpu": INSTRUCTION_SETS[:1],
     "card": CARDS,
     "gpu": ("cuda",),
 }
@@ -70,6 +71,11 @@ def any_target(request):
 
 @pytest.fixture(params=FIXTURES["cpu"])
 def cpu(request):
+    yield from _activated(request)
+
+
+@pytest.fixture(params=FIXTURES["best_cpu"])
+def best_cpu(request):
     yield from _activated(request)
 
 

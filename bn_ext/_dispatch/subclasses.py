@@ -54,7 +54,7 @@ def run_unwrapped(
     if kind.__torch_function__ is nn.Parameter.__torch_function__:
         return run(_plain(input), weight, bias, residual, call, group)
 
-    stocks = dict(zip(_NAMES, stock.arguments_of(weight, bias, call), strict=True))
+    stocks = dict(zip(_NAMES, stock.arguments_of(input, weight, bias, call), strict=True))
     outputs: list[Tensor] = []
 
     def passed_on(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -27,23 +27,25 @@ def normalize(
     counts_first = counter is not None and modes.is_exporting()
     if counts_first:
         counter.add_(step)  # type: ignore[union-attr]
-    y = _operator(x, *arguments_of(weight, bias, call, is_repeat))
+    y = _operator(x, *arguments_of(x, weight, bias, call, is_repeat))
     if counter is not None and not counts_first:
         modes.write_buffer(Tensor.add_, counter, step)
     return y
 
 
 def arguments_of(
-    weight: Tensor | None, bias: Tensor | None, call: Call, is_repeat: bool = False
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, call: Call, is_repeat: bool = False
 ) -> tuple[Any, ...]:
-    """The arguments of `F.batch_norm` after the input, before the batch has been counted."""
+    """The arguments of `F.batch_norm` after `x`, before the batch has been counted."""
     mean, var, momentum = call.running_mean, call.running_var, call.momentum
     if call.training and not call.update:
         mean = var = None
     elif call.training and momentum is None and call.num_batches_tracked is not None:
         momentum = 1 / (float(call.num_batches_tracked) + 1)
     factor = 0.0 if momentum is None or is_repeat else momentum
-    return mean, var, _beside(weight, mean), _beside(bias, mean), call.training, factor, call.eps
+    if x.dtype in checks.HALF_DTYPES:
+        weight, bias = _beside(weight, mean), _beside(bias, mean)
+    return mean, var, weight, bias, call.training, factor, call.eps
 
 
 def _operator(x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, *rest: Any) -> Tensor:
@@ -74,4 +76,4 @@ def raise_its_error(input: Tensor, weight: Tensor | None, bias: Tensor | None, c
         for each in (call.running_mean, call.running_var)
     )
     copied = call._replace(running_mean=mean, running_var=var, update=True, momentum=0.1)
-    _operator(input, *arguments_of(weight, bias, copied))
+    _operator(input, *arguments_of(input, weight, bias, copied))

@@ -48,6 +48,8 @@ def activate(y: Tensor, name: str | None, negative_slope: float) -> Tensor:
     """What follows the normalization, in PyTorch's operators."""
     if name is None or name == "relu_first":
         return y
+    if name not in ACTIVATIONS:
+        raise ValueError(f"there is no formula for the activation {name}")
     return F.leaky_relu(y, negative_slope) if name == "leaky_relu" else getattr(F, name)(y)
 
 

@@ -10,7 +10,10 @@ if torch.distributed.is_available():
     _resolve_group = SYNC_IN_GRAPHS.find(
         "torch.distributed.distributed_c10d:_resolve_process_group"
     )
-    functional_collectives = SYNC_IN_GRAPHS.find("torch:ops._c10d_functional")
+    functional_collectives = torch.ops._c10d_functional
+    # A namespace of operators exists even when it is empty.
+    for _name in ("all_to_all_single", "all_gather_into_tensor", "all_reduce", "wait_tensor"):
+        SYNC_IN_GRAPHS.find(f"torch:ops._c10d_functional.{_name}")
 
 
 def group_named(name: str | None) -> Any:

@@ -1,7 +1,10 @@
-"""`torch.compile(model, backend="bn_ext")`. tests/test_fusion.py has what it folds."""
+"""`torch.compile(model, backend="bn_ext")`. test_fusion.py has what it fuses."""
 
 import copy
 import functools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -130,3 +133,16 @@ def test_the_functions_go_to_the_kernels(path, function):
     with on_kernels(1):
         output = torch.compile(function, backend="bn_ext", fullgraph=True)(input, weight)
     torch.testing.assert_close(output, function(input, weight))
+
+
+def test_it_adopts_norms_among_fake_tensors_of_either_kind():
+    program = """
+import torch, bn_ext
+with bn_ext.explain() as explanation:
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.ReLU())
+    torch.compile(model, backend="bn_ext")(torch.randn(9, 4)).sum().backward()
+assert explanation.kernel_calls == 2
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"CPP_FAKETENSOR": "1"}, check=True
+    )

@@ -17,7 +17,7 @@ from tests.support.parity import assert_same_gradients, assert_same_state, check
 from tests.support.targets import on_kernels
 
 COMPILERS = ["aot_eager", "inductor"]
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "kernels_at_any_size")
 
 
 def block(**options):
@@ -50,7 +50,8 @@ def test_one_graph_serves_every_batch_size(path, momentum, compiler):
     counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
     assert_no_recompilation(counter, compiled, ours, stock, path)
-    assert_same_step(compiled, ours.eval(), stock.eval(), path.randn(20, 6))
+    # Plain evaluation is stock's own node.
+    assert_same_step(compiled, ours.eval(), stock.eval(), path.randn(20, 6), calls=0)
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -103,7 +104,7 @@ def test_checkpointing_updates_once(path, where, compiler):
         ((21, 7), {"ghost_batch_size": 8, "residual": True, "activation": "relu", "bias": False}),
         ((5, 9, 7), {"channel_dim": -1, "mask": torch.arange(45).view(5, 9) % 4 > 0}),
         ((1, 7), {"allow_single_element": True, "residual": True}),
-        ((9, 7), {"frozen": True, "affine": False}),
+        ((9, 7), {"frozen": True, "affine": False, "activation": "relu"}),
     ],
 )
 def test_layouts_and_extras(path, shape, options, compiler):

@@ -15,7 +15,7 @@ from bn_ext._spec.call import Call
 from tests.support.parity import assert_same_gradients, assert_same_state, twins
 from tests.support.targets import on_kernels
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "kernels_at_any_size")
 
 
 def after_inductors_first_passes(graph, inputs):
@@ -195,13 +195,20 @@ def test_sums_and_what_stands_in_the_way(path, monkeypatch, route, name):
     assert fused(model, path, monkeypatch, **route) == expected
 
 
-@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     "name", [name for name in MODELS if re.search("residual|input|before", name)]
 )
-def test_through_all_of_inductor(path, monkeypatch, name, training):
+def test_through_all_of_inductor(path, monkeypatch, name):
     model, expected = MODELS[name]
-    assert fused(model, path, monkeypatch, "inductor", training=training) == expected
+    assert fused(model, path, monkeypatch, "inductor") == expected
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if re.search("residual|input|before", name)]
+)
+def test_in_evaluation(path, monkeypatch, name):
+    model, expected = MODELS[name]
+    assert fused(model, path, monkeypatch, "bn_ext", training=False) == expected
 
 
 def test_the_caller_may_change_a_residual_that_it_gets_back(path):

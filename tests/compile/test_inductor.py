@@ -1,4 +1,4 @@
-"""The code that Inductor generates around the CPU kernels."""
+"""What Inductor makes of a norm: its own code for a small one, and a call of the kernels else."""
 
 import os
 import re
@@ -9,21 +9,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from bn_ext._graph.inductor import extension
 from torch import nn
+from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 import bn_ext
-from tests.support.parity import assert_same_gradients, assert_same_state, twins
+from bn_ext._graph.operators import KERNEL_ELEMENTS
+from tests.support.parity import assert_same_gradients, assert_same_state, check_step, twins
 from tests.support.targets import on_kernels
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-def generated(model, input, **options):
+def generated(model, input, calls=None):
     """Checks a compiled step against stock's eager one. Returns the code of both directions."""
     ours, stock = twins(model, input)
-    gradient = torch.randn_like(stock.eval()(input))
+    gradient = torch.randn_like(stock.eval()(input)) / len(input)
     given = gradient.clone()
 
     def step(run):
@@ -32,8 +34,8 @@ def generated(model, input, **options):
         output.backward(given)
         return output, output.stride(), leaf.grad
 
-    with on_kernels():
-        found, sources = run_and_get_code(step, torch.compile(ours, fullgraph=True, **options))
+    with on_kernels(calls):
+        found, sources = run_and_get_code(step, torch.compile(ours, fullgraph=True))
     assert torch.equal(given, gradient)
     torch.testing.assert_close(found, step(stock.train()), rtol=1e-4, atol=1e-4)
     assert_same_state(ours, stock)
@@ -41,56 +43,90 @@ def generated(model, input, **options):
     return [re.sub(r"#.*", "", source[source.index("def call(") :]) for source in sources]
 
 
-def overwrites_its_gradient(source):
-    """For each backward call in turn."""
-    calls = re.findall(
-        r"module\.backward_into\(.*, (\w+|\w+\(.*\)), (\w+), \w+, \w+, \w+, None\)", source
+def test_a_small_norm_is_inductors_own_code():
+    layers = nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 6), nn.BatchNorm1d(6, momentum=None)
+    assert "bn_ext" not in "".join(generated(nn.Sequential(*layers), torch.randn(20, 6), calls=0))
+
+
+def test_a_large_norm_calls_the_kernels_with_its_activation():
+    model, input = (
+        nn.Sequential(nn.BatchNorm1d(64), nn.SiLU()),
+        torch.randn(KERNEL_ELEMENTS // 64, 64),
     )
-    return [grad_output == grad_input for grad_output, grad_input in calls]
+    forward, _ = generated(model, input, calls=2)
+    assert re.search(r"torch\.ops\.bn_ext\.train_forward.*'silu'", forward)
 
 
-def dense(width):
-    return nn.Linear(width, width, bias=False)
+def traced(layer):
+    """The operators that Inductor gets, without the seconds that generating code takes."""
+    return torch.compile(layer, backend="aot_eager", fullgraph=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_kernels_are_called_directly_and_reuse_a_spent_gradient(dynamic):
-    model = nn.Sequential(nn.BatchNorm1d(6), nn.ReLU(), dense(6), nn.BatchNorm1d(6), nn.SiLU())
-    forward, backward = generated(model, torch.randn(20, 6), dynamic=dynamic)
-    assert forward.count("module.forward_into(") == 2
-    assert not re.search(r"torch\.ops|cpp_fused", forward + backward)
-    # The first gradient is the caller's.
-    assert overwrites_its_gradient(backward) == [False, True]
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((9, 7), {"momentum": None, "affine": False}),
+        ((5, 7, 30), {"layout": "transposed", "activation": "relu_first"}),
+        ((4, 6, 5, 3), {"layout": "transposed", "dtypes": "bfloat16-mixed"}),
+        ((5, 9, 7), {"channel_dim": -1, "residual": True, "activation": "silu", "bias": False}),
+        ((9, 7), {"dtypes": "float16", "track_running_stats": False}),
+    ],
+)
+def test_a_small_norm_keeps_the_promises(shape, options):
+    with on_kernels(0):
+        check_step(torch.empty(0), shape, run=traced, kernels=False, **options)
 
 
-class Skipped(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x)
+def test_a_small_norm_is_accurate_far_from_zero():
+    with on_kernels(0):
+        input = torch.randn(2000, 4) + 1e4
+        check_step(input, input, run=torch.compile, kernels=False, momentum=1.0)
 
 
-def test_a_gradient_that_is_still_needed_is_kept():
-    model = nn.Sequential(Skipped(dense(6), nn.BatchNorm1d(6)), dense(6))
-    _, backward = generated(model, torch.randn(20, 6))
-    assert overwrites_its_gradient(backward) == [False]
+def test_a_small_norm_keeps_its_statistics_finite():
+    layer, input = bn_ext.BatchNorm1d(3), torch.randn(9, 3)
+    input[4, 0], input[0, 1] = float("inf"), float("nan")
+    with on_kernels(0):
+        output = traced(layer)(input)
+    assert output[:, :2].isnan().all() and output[:, 2].isfinite().all()
+    assert layer.running_var[:2].eq(1).all() and layer.running_var[2] != 1
 
 
-class OverTokens(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x.mT).mT
+@pytest.mark.parametrize("where", ["inside", "reentrant", "non-reentrant"])
+def test_a_small_norm_updates_once_under_a_checkpoint(where):
+    ours, stock = twins(nn.Sequential(nn.BatchNorm1d(6), nn.Tanh()), torch.empty(0))
+    inner = ours if where == "inside" else traced(ours)
+
+    def run(x):
+        return checkpoint(inner, x, use_reentrant=where == "reentrant")
+
+    for input in torch.randn(3, 20, 6) + 5:
+        with on_kernels(0):
+            (traced(run) if where == "inside" else run)(
+                input.requires_grad_()
+            ).square().sum().backward()
+        stock(input).square().sum().backward()
+    assert_same_state(ours, stock)
+    assert_same_gradients(ours, stock)
 
 
-def test_a_gradient_in_another_layout_is_kept():
-    model = nn.Sequential(nn.BatchNorm1d(7), OverTokens(dense(7)))
-    _, backward = generated(model, torch.randn(4, 7, 9))
-    assert overwrites_its_gradient(backward) == [False]
+def test_efficient_conv_bn_eval_folds_it_as_stock():
+    input, folds = torch.randn(3, 8, 5, 7), []
+    for model in twins(nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)).eval(), input):
+        counters.clear()
+        options = {"efficient_conv_bn_eval_fx_passes": True, "force_disable_caches": True}
+        torch.testing.assert_close(torch.compile(model, options=options)(input), model(input))
+        folds.append(counters["inductor"]["efficient_conv_bn_eval"])
+    assert folds == [1, 1]
 
 
-def test_convolutions_stay_channels_last_across_the_norms():
-    layers = [nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.Hardtanh()]
+def test_convolutions_stay_channels_last_across_the_kernels(kernels_at_any_size):
+    layers = [nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()]
     model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8))
     forward, _ = generated(model, torch.randn(3, 8, 5, 7))
-    strides = re.findall(r"empty_strided_cpu\(\(3, 8, 5, 7\), (\([\d, ]+\))", forward)
-    assert set(strides) == {"(280, 1, 56, 8)"}
+    assert set(re.findall(r"\(3, 8, 5, 7\), (\(280[\d, ]+\))", forward.split("bn_ext", 1)[1])) == {
+        "(280, 1, 56, 8)"
+    }
 
 
 class Sideways(nn.Sequential):
@@ -98,7 +134,7 @@ class Sideways(nn.Sequential):
         return super().forward(x.transpose(2, 3)).transpose(2, 3)
 
 
-def test_positions_that_no_one_stride_walks():
+def test_positions_that_no_one_stride_walks(kernels_at_any_size):
     convolutions = [nn.Conv2d(8, 8, 1, bias=False) for _ in range(2)]
     model = nn.Sequential(convolutions[0], Sideways(nn.BatchNorm2d(8)), convolutions[1])
     generated(model, torch.randn(3, 8, 5, 7))
@@ -112,7 +148,7 @@ def test_frozen_inference_is_folded_as_stock_is():
     assert torch.equal(ours, stock)
 
 
-def test_a_cpp_wrapper_calls_the_operators():
+def test_a_cpp_wrapper_calls_the_operators(kernels_at_any_size):
     ours, stock = twins(nn.Sequential(nn.BatchNorm1d(6), nn.ReLU()), input := torch.randn(20, 6))
     with on_kernels(2):
         torch.compile(ours, options={"cpp_wrapper": True})(input).square().sum().backward()
@@ -142,13 +178,3 @@ def test_cached_code_serves_a_later_process_but_not_another_release(tmp_path):
     with (package / "layers.py").open("a") as source:
         source.write(f"# {os.urandom(8).hex()}\n")
     assert hits_the_cache() == "False\n"
-
-
-def test_an_untested_torch_folds_but_makes_no_direct_call(monkeypatch):
-    monkeypatch.setattr(extension, "MAY_CALL_DIRECTLY", False)
-    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
-    with torch._inductor.config.patch(force_disable_caches=True):
-        forward, _ = generated(model, torch.randn(3, 4, 9, 9))
-    assert "forward_into" not in forward
-    assert re.search(r"torch\.ops\.bn_ext\.train_forward.*'relu'", forward)
-    assert "untested" in extension.describe()

@@ -7,7 +7,7 @@ from torch import nn
 
 import bn_ext
 from bn_ext._spec.call import OPTIONS
-from tests.support.norms import OwnArithmetic
+from tests.support.norms import Delegating, OwnArithmetic
 from tests.support.parity import (
     assert_identical,
     assert_same_gradients,
@@ -59,11 +59,6 @@ class Inheriting(nn.BatchNorm1d):
     pass
 
 
-class Delegating(nn.BatchNorm1d):
-    def forward(self, x):
-        return super().forward(x * 2) + 1
-
-
 class Further(Delegating):
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -82,13 +77,25 @@ class Synchronized(nn.SyncBatchNorm):
     pass
 
 
+class OldSpelling(nn.BatchNorm1d):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x) + 1
+
+
+class WithCall(nn.BatchNorm1d):
+    def __call__(self, x):
+        return super().__call__(x) - 1
+
+
 class OnOurs(bn_ext.BatchNorm1d):
     def forward(self, x):
         return super().forward(x) * 3
 
 
 @pytest.mark.parametrize("sync", [False, True])
-@pytest.mark.parametrize("kind", [Inheriting, Delegating, Further, AnyRank, Synchronized, OnOurs])
+@pytest.mark.parametrize(
+    "kind", [Inheriting, Delegating, Further, AnyRank, Synchronized, OldSpelling, WithCall, OnOurs]
+)
 def test_subclasses_are_reached(path, kind, sync):
     stock = randomized(nn.Sequential(kind(4), nn.ReLU())).to(path.device)
     ours = bn_ext.convert(copy.deepcopy(stock), fuse_activation=True, sync=sync)
@@ -116,6 +123,10 @@ class SameName(nn.BatchNorm1d):
         pass
 
 
+class OwnBatchNorm(nn.Module):
+    running_var = None
+
+
 def patched():
     layer = nn.BatchNorm1d(3)
     layer.forward = layer.forward
@@ -125,10 +136,9 @@ def patched():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: OwnArithmetic(3), "OwnArithmetic.forward does not leave the work"),
         (lambda: SameName(3), "_normalize of its own"),
         (patched, "replaced on the instance"),
-        (lambda: torch.jit.script(nn.BatchNorm1d(3)), "not one that bn_ext knows"),
+        (lambda: OwnBatchNorm(), "not one that bn_ext knows"),
     ],
 )
 def test_a_norm_that_cannot_be_reached(make, reason):
@@ -237,3 +247,33 @@ def test_what_cannot_be_synchronized():
         bn_ext.convert(nn.LazyBatchNorm1d(), sync=True)
     with pytest.raises(ValueError, match="needs sync=True"):
         bn_ext.convert(nn.BatchNorm1d(3), process_group="group")
+
+
+class OursInEvaluation(nn.BatchNorm1d):
+    def forward(self, x):
+        if not self.training:
+            return super().forward(x)
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, training=True)
+
+
+@pytest.mark.parametrize("kind", [OwnArithmetic, OursInEvaluation])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_forward_that_passes_ours_by_does_what_it_did(kind, dtype):
+    stock, input = randomized(kind(4)).to(dtype), torch.randn(9, 4, dtype=dtype)
+    ours = bn_ext.convert(copy.deepcopy(stock))
+    assert_identical(ours(input), stock(input))
+    assert_identical(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "given", [{"frozen": True}, {"activation": "relu"}, {"sync": True}], ids=str
+)
+def test_a_forward_that_passes_ours_by_may_not_ignore_an_option(fresh_compiler, given, compiled):
+    layer, input = bn_ext.convert(OursInEvaluation(4), **given), torch.randn(9, 4)
+    run = torch.compile(layer, backend="bn_ext", fullgraph=True) if compiled else layer
+    with on_kernels(1):
+        run.eval()(input)
+    with pytest.raises(Exception, match=f"did not leave this call.*{next(iter(given))}"):
+        run.train()(input)
+    assert not layer.running_mean.any()

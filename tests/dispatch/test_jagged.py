@@ -66,7 +66,7 @@ def test_a_residual_and_a_mask(path, options):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor", "bn_ext"])
-def test_compiled(path, fresh_compiler, compiler):
+def test_compiled(path, fresh_compiler, kernels_at_any_size, compiler):
     check(
         path,
         lambda layer: torch.compile(layer, backend=compiler, fullgraph=True),

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
-from torch.testing._internal.two_tensor import TwoTensor
 
 import bn_ext
 from tests.support.parity import assert_same_state, check_step, in_plain_torch, twins
@@ -55,6 +54,12 @@ def parameter_gradients(model, x):
     return func.grad(loss)(dict(model.named_parameters()), dict(model.named_buffers()), x)
 
 
+def rows_of_the_jacobian(model, x):
+    y = model(x := x.clone().requires_grad_())
+    gradients = torch.stack([x.detach().cos(), x.detach().sin()])
+    return torch.vmap(lambda g: torch.autograd.grad(y, x, g, retain_graph=True))(gradients)
+
+
 def ensemble(model, x):
     state = func.stack_module_state([model, copy.deepcopy(model)])
     return func.vmap(lambda *own: func.functional_call(model, own, x))(*state), state[1]
@@ -64,6 +69,7 @@ TRANSFORMS = {
     "gradient penalty": gradient_penalty,
     "forward AD": dual_tangent,
     "vectorized jacobian": lambda m, x: torch.autograd.functional.jacobian(m, x, vectorize=True),
+    "vmap over backward": rows_of_the_jacobian,
     "grad": lambda m, x: func.grad(lambda x: m(x).sin().sum())(x),
     "functional_call": parameter_gradients,
     "vmap": lambda m, x: func.vmap(m)(torch.stack([x, x.cos()])),
@@ -105,20 +111,6 @@ def test_the_plain_torch_formulation_keeps_the_same_promises(path, seed):
         check_step(path, shape, run=in_plain_torch, kernels=False, **call)
     offset = torch.randn(20_000, 4) + 1e4
     check_step(path, offset, run=in_plain_torch, kernels=False, momentum=1.0)
-
-
-def test_tensor_subclasses(path):
-    class Tagged(torch.Tensor):
-        pass
-
-    ours, stock = twins(nn.BatchNorm1d(3), path)
-    input = path.randn(5, 3)
-    with bn_ext.explain() as explanation:
-        output = ours(input.as_subclass(Tagged))
-    assert type(output) is Tagged and "Tagged" in explanation.fallbacks[0]
-    torch.testing.assert_close(output.as_subclass(torch.Tensor), stock(input))
-    assert_same_state(ours, stock)
-    torch.testing.assert_close(ours.eval()(TwoTensor(input, -input)).b, stock.eval()(-input))
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": None, "activation": "relu"}], ids=str)

@@ -52,7 +52,7 @@ def test_bad_input_raises_what_stock_raises(path, name):
     [
         lambda x: {"eps": -1.0},
         lambda x: {"eps": 0.0},
-        lambda x: {"eps": 0.0, "training": False},
+        lambda x: {"eps": -1.0, "training": False},
         lambda x: {"eps": "small"},
         lambda x: {"momentum": "fast"},
         lambda x: {"weight": x[0, :3]},
@@ -119,6 +119,9 @@ def test_bad_extras_are_named(path, extras, message, training):
         {"renorm": (0.5, 1)},
         {"renorm": (2, -1)},
         {"renorm": 3},
+        {"dropout": -0.1},
+        {"dropout": 1.5},
+        {"dropout": float("nan")},
     ],
     ids=str,
 )
@@ -172,21 +175,17 @@ def test_the_binding_survives_any_argument(path):
     def valid_arguments():
         x, vector = path.randn(6, 4, 5), path.randn(4)
         counter = torch.zeros((), dtype=torch.int64, device=path.device)
-        buffers = dict(zip(BUFFERS, (vector + 1, vector.exp(), counter), strict=True))
+        buffers = dict(zip(BUFFERS, (vector + 1, vector.exp(), counter, None), strict=True))
         call = Call(**buffers, mask=x[:, 0] > 0, training=True, update=True, activation="relu")
         needed = [True, True, True, True]
-        table = path.randn(1, 3, 4, dtype=torch.float64).exp()
+        table = path.randn(2, 3, 4, dtype=torch.float64).exp()
         shared = [x, vector, vector, x, list(call)]
         return chance.choice(
             [
                 (_kernels.module.forward_into, [*shared, x + 0, table, None]),
                 (_kernels.module.forward, shared),
                 (_kernels.module.reapply, [*shared, table]),
-                (_kernels.module.backward, [*shared, table, x, needed, torch.float32, None]),
-                (
-                    _kernels.module.backward_into,
-                    [*shared, table, x, x + 0, vector + 0, None, x + 0, None],
-                ),
+                (_kernels.module.backward, [*shared, table, x, needed, torch.float32, None, False]),
             ]
         )
 

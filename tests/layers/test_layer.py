@@ -88,10 +88,11 @@ def test_attributes_changed_later(path, change, training):
     with on_kernels(2):
         output = ours(input)
         output.backward(gradient)
-    expected = stock(input)
-    expected.backward(gradient)
-    torch.testing.assert_close(output, expected)
-    assert_same_state(ours, stock)
+    # On CUDA, stock's own kernels fail for some of these changes.
+    expected = stock.cpu()(input.cpu())
+    expected.backward(gradient.cpu())
+    torch.testing.assert_close(output.cpu(), expected)
+    assert_same_state(ours.cpu(), stock)
     assert_same_gradients(ours, stock)
 
 
@@ -224,3 +225,21 @@ def test_signatures_show_every_option(name):
     assert all(
         each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values()
     )
+
+
+def test_an_empty_batch_keeps_channels_last(path):
+    input = path.randn(0, 5, 2, 2).contiguous(memory_format=torch.channels_last)
+    ours, stock = twins(nn.BatchNorm2d(5), path)
+    assert ours(input).stride() == stock(input).stride() == input.stride()
+
+
+def test_an_eps_of_zero_in_evaluation(path):
+    layer, input = (
+        randomized(bn_ext.BatchNorm1d(4, eps=0.0)).to(path.device).eval(),
+        path.randn(9, 4),
+    )
+    tensors = layer.running_mean, layer.running_var, layer.weight, layer.bias
+    expected = (input - tensors[0]) / tensors[1].sqrt() * tensors[2] + tensors[3]
+    with on_kernels(2):
+        torch.testing.assert_close(layer(input), expected)
+        torch.testing.assert_close(bn_ext.BatchNormFunction.apply(input, *tensors, eps=0), expected)

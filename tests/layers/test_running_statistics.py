@@ -65,8 +65,11 @@ def test_a_half_layer_meets_stock(dtype):
     assert_identical(dict(ours.named_buffers()), dict(source.named_buffers()))
     assert_identical(pickle.loads(pickle.dumps(ours)).state_dict(), ours.state_dict())
     stock.load_state_dict(ours.state_dict())
-    for make_stock in (bn_ext.revert, nn.SyncBatchNorm.convert_sync_batchnorm):
-        assert_identical(make_stock(copy.deepcopy(ours)).state_dict(), stock.state_dict())
+    with pytest.raises(ValueError, match=r"float32.*bn_ext\.revert"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(ours)
+    reverted = bn_ext.revert(copy.deepcopy(ours))
+    for each in (reverted, nn.SyncBatchNorm.convert_sync_batchnorm(reverted)):
+        assert_identical(each.state_dict(), stock.state_dict())
     ours.load_state_dict(stock.state_dict())
     assert_identical(ours.running_var, stock.running_var.float())
 
@@ -134,3 +137,25 @@ def test_threads_on_one_layer_lose_no_update(cpu):
         twin(input)
     assert layer.num_batches_tracked == 3000
     assert_identical(layer.state_dict(), twin.state_dict())
+
+
+def test_a_function_that_only_shares_a_tools_name_changes_nothing():
+    def convert_sync_batchnorm(layer):
+        return layer.eps, layer.num_features
+
+    layer = bn_ext.BatchNorm2d(2, activation="relu").half()
+    assert convert_sync_batchnorm(layer) == (1e-5, 2) and layer.running_var.dtype == torch.float32
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_averaging_a_half_model(dtype, use_buffers):
+    model = bn_ext.convert(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(dtype))
+    averaged, means = torch.optim.swa_utils.AveragedModel(model, use_buffers=use_buffers), []
+    for input in torch.randn(3, 9, 4, dtype=dtype):
+        model(input)
+        averaged.update_parameters(model)
+        means.append(model[1].running_mean.clone())
+    expected = torch.stack(means).mean(0) if use_buffers else means[-1]
+    torch.testing.assert_close(averaged.module[1].running_mean, expected)
+    assert averaged.eval()(input).dtype == dtype

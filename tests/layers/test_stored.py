@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import pickletools
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 import bn_ext
 from bn_ext._pickles import Placeholder
 from bn_ext._spec.call import OPTIONS
+from tests.support import norms
 from tests.support.parity import assert_identical, randomized
 from tests.support.targets import on_kernels
 
@@ -19,7 +22,9 @@ from tests.support.targets import on_kernels
 @pytest.mark.parametrize(
     "file", sorted(Path(__file__).parents[1].glob("stored/*.pt")), ids=lambda f: f.name
 )
-def test_pickles_of_earlier_releases(file):
+def test_pickles_of_each_release(file, monkeypatch):
+    # The home of a user's subclass in 0.2.0.pt.
+    monkeypatch.setitem(sys.modules, "tests.test_conversion", norms)
     for entry in torch.load(file, weights_only=False):
         layer = entry["layer"]
         with on_kernels():
@@ -61,15 +66,15 @@ def test_an_old_checkpoint_without_the_counter():
     assert_identical(dict(layer.state_dict()), old | {"num_batches_tracked": torch.tensor(0)})
 
 
-def folded_model():
+def model_with_a_placeholder():
     entry = torch.load(Path(__file__).parents[1] / "stored/0.1.0.pt", weights_only=False)[-1]
     assert type(entry["layer"][1]) is Placeholder
     return entry["layer"], entry["input"], entry["output"]
 
 
 @pytest.mark.parametrize("migrate", [bn_ext.convert, bn_ext.revert])
-def test_a_folded_activation_goes_back_to_its_place(migrate):
-    model, input, output = folded_model()
+def test_a_replaced_activation_goes_back_to_its_place(migrate):
+    model, input, output = model_with_a_placeholder()
     migrate(model[:2])
     assert type(model[1]) is nn.LeakyReLU and getattr(model[0], "activation", None) is None
     torch.testing.assert_close(model(input), output)
@@ -83,3 +88,11 @@ def test_a_pickle_from_before_an_option_existed_gets_its_default():
         layer = bn_ext.BatchNorm1d.__new__(bn_ext.BatchNorm1d)
         layer.__setstate__(stored)
         assert {name: getattr(layer, name) for name in OPTIONS} == OPTIONS | {"activation": "elu"}
+
+
+def test_new_pickles_name_only_modules_that_stay():
+    layers = nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(), norms.Delegating(4), norms.Frozen(4)
+    model = bn_ext.convert(nn.Sequential(*layers), fuse_dropout=True, sync=True)
+    words = [each for _, each, _ in pickletools.genops(pickle.dumps(model)) if type(each) is str]
+    assert {each for each in words if each.startswith("bn_ext")} == {"bn_ext._pickles"}
+    assert b"bn_ext.layers" in pickle.dumps(bn_ext.BatchNorm1d(4))

@@ -169,7 +169,9 @@ def test_a_recomputation_that_cannot_find_its_first_pass_names_the_option():
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor", "bn_ext"])
-def test_two_compiled_forwards_then_one_backward(path, fresh_compiler, compiler):
+def test_two_compiled_forwards_then_one_backward(
+    path, fresh_compiler, kernels_at_any_size, compiler
+):
     ours, stock = twins(nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Tanh()), path)
     compiled = torch.compile(wrapped(False)(ours), backend=compiler, fullgraph=True)
     first, second = path.randn(2, 9, 4)
@@ -178,3 +180,31 @@ def test_two_compiled_forwards_then_one_backward(path, fresh_compiler, compiler)
     (stock(first) * stock(second)).sum().backward()
     assert_same_gradients(ours, stock)
     assert_same_state(ours, stock)
+
+
+def test_nothing_is_skipped_on_a_guess():
+    """Neither a function's name nor an earlier call makes a call in backward a repeat."""
+    ours, stock = twins(nn.BatchNorm1d(4), input := torch.randn(16, 4, requires_grad=True))
+    for layer in (ours, stock):
+
+        def unpack_hook(gradient, layer=layer):
+            layer(gradient)
+
+        with torch.no_grad():
+            layer(input)
+        output = InBackward.apply(input, unpack_hook)
+        output.register_hook(unpack_hook)
+        output.square().sum().backward()
+    assert ours.num_batches_tracked == 3
+    assert_same_state(ours, stock)
+
+
+def test_a_pass_without_tracking_in_between_doubles_no_update():
+    layer, input = bn_ext.BatchNorm1d(4), torch.randn(8, 4, requires_grad=True)
+    output = checkpoint(layer, input, use_reentrant=True)
+    layer.track_running_stats = False
+    with torch.no_grad():
+        layer(input)
+    layer.track_running_stats = True
+    output.square().sum().backward()
+    assert layer.num_batches_tracked == 1

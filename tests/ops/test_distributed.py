@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -16,12 +17,15 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import bn_ext
+from bn_ext import _collectives
+from bn_ext._reference import synchronized
 from tests.support import oracle
 from tests.support.checkpoints import gradients, selectively
 from tests.support.parity import (
@@ -410,13 +414,113 @@ def test_join_raises_at_once_with_a_remedy_that_works(ranks, cpu, compiled):
     ranks[2].run(on_rank_joins, cpu, compiled)
 
 
-def on_rank_scripts(rank, target):
-    layer, input = randomized(bn_ext.SyncBatchNorm(4)), torch.randn(9, 4)
-    scripted = torch.jit.script(layer)
-    with pytest.raises(torch.jit.Error, match="TorchScript cannot synchronize"):
-        scripted(input)
-    torch.testing.assert_close(scripted.eval()(input), layer.eval()(input))
+def on_rank_shards_a_dtensor(rank, target):
+    mesh, input, found = DeviceMesh("cpu", [0, 1]), torch.randn(10, 4, 3), []
+    for prepare in (bn_ext.convert, lambda layer: layer):
+        layer = distribute_module(prepare(nn.BatchNorm1d(4)), mesh)
+        layer.num_batches_tracked = torch.tensor(0)
+        sharded = distribute_tensor(input, mesh, [Shard(0)])
+        with CommDebugMode() as communication:
+            output = layer(sharded)
+        results = output.full_tensor(), layer.running_var.full_tensor(), layer.num_batches_tracked
+        found.append((results, communication.get_total_counts()))
+    assert_identical(*found)
 
 
-def test_a_scripted_layer_does_not_train_unsynchronized(ranks, cpu):
-    ranks[2].run(on_rank_scripts, cpu)
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="stock has no sharding rule for it")
+def test_a_dtensor_takes_stocks_collectives(ranks, best_cpu):
+    ranks[2].run(on_rank_shards_a_dtensor, best_cpu)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def on_rank_passes_a_subclass(rank, target):
+    input, gradient = target.randn(2, 8, 3, 4)
+    stock, ours = nn.BatchNorm1d(3).to(target.device), bn_ext.SyncBatchNorm(3).to(target.device)
+    expected = stock(whole := input.clone().requires_grad_())
+    expected.backward(gradient)
+    own = input.chunk(2)[rank].clone().requires_grad_()
+    with on_kernels():
+        output = ours(own.as_subclass(Tagged))
+        output.backward(gradient.chunk(2)[rank])
+    assert type(output) is Tagged
+    torch.testing.assert_close(output.as_subclass(torch.Tensor), expected.chunk(2)[rank])
+    torch.testing.assert_close(own.grad, whole.grad.chunk(2)[rank])
+    assert_same_state(ours, stock)
+
+
+def test_a_tensor_subclass(ranks, path):
+    ranks[2].run(on_rank_passes_a_subclass, path)
+
+
+def on_rank_pools(rank, target):
+    stock, values = nn.BatchNorm1d(4).to(target.device), target.randn(13, 4) * 2 + 5
+    model = nn.ModuleList([bn_ext.BatchNorm1d(4), bn_ext.SyncBatchNorm(4)]).to(target.device)
+    gather = mock.Mock(side_effect=synchronized.gather)
+    with (
+        mock.patch.object(synchronized, "gather", gather),
+        bn_ext.pool_statistics(model, process_group=dist.group.WORLD),
+    ):
+        for batch in values.split([2, 3, 6, 2])[rank::2]:
+            for layer in model:
+                layer(batch)
+    assert gather.call_count == 1
+    stock(values)
+    for layer in model:
+        assert_same_state(layer, stock)
+
+
+def test_ranks_pool_their_statistics_in_one_collective(ranks, path):
+    ranks[2].run(on_rank_pools, path)
+
+
+def on_rank_drops(rank, target):
+    layer = bn_ext.SyncBatchNorm(40, activation="relu", dropout=0.25, device=target.device)
+    input, found = target.randn(2, 50, 40)[rank].requires_grad_(), []
+    with on_kernels():
+        kept = (output := layer(input)) != 0
+        layer.dropout = 0
+        for each in (output, layer(input) * kept / 0.75):
+            found.append((each, torch.autograd.grad(each.sin().sum(), input)))
+    torch.testing.assert_close(*found)
+    assert 0.3 < kept.float().mean() < 0.45
+
+
+def test_dropout(ranks, path):
+    ranks[2].run(on_rank_drops, path)
+
+
+def on_rank_shards_a_norm_by_itself(rank, target):
+    mesh = DeviceMesh("cpu", [0])
+    for converts in (True, False):
+        torch.compiler.reset()
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())
+        fully_shard((bn_ext.convert(model) if converts else model)[1], mesh=mesh)
+        run = torch.compile(lambda x, model=model: model(x.sin()), backend="bn_ext")
+        with on_kernels(2) if converts else pytest.warns(UserWarning, match="before fully_shard"):
+            run(torch.randn(8, 4)).sum().backward()
+
+
+def test_the_backend_names_a_norm_that_fsdp2_hides(tmp_path_factory, best_cpu):
+    rank = Ranks(1, tmp_path_factory)
+    rank.run(on_rank_shards_a_norm_by_itself, best_cpu)
+    rank.stop()
+
+
+def on_rank_asks_about_gloo(rank, target):
+    assert _collectives.can_run_in_graph(dist.group.WORLD, torch.device("cpu"))
+    assert not _collectives.can_run_in_graph(dist.group.WORLD, torch.device("cuda", 0))
+    layer, input = bn_ext.SyncBatchNorm(4), torch.randn(9, 4)
+    with (
+        mock.patch.object(_collectives, "can_run_in_graph", lambda *_: False),
+        mock.patch.object(_collectives, "gather_in_graph", None),
+    ):
+        torch.compiler.reset()
+        torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(input), layer(input))
+    torch.compiler.reset()
+
+
+def test_gloo_keeps_cuda_collectives_out_of_the_graph(ranks, best_cpu):
+    ranks[2].run(on_rank_asks_about_gloo, best_cpu)

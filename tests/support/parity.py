@@ -10,6 +10,7 @@ from torch import nn
 import bn_ext
 from bn_ext import _kernels
 from bn_ext._kernels import devices
+from bn_ext._reference import stock as stock_operator
 from tests.support import oracle
 from tests.support.layouts import LAYOUTS
 from tests.support.targets import on_kernels
@@ -151,8 +152,11 @@ def without_kernels():
 
 
 def in_plain_torch(layer):
+    """Runs the layer on the formula, also where stock's operator would do."""
+
     def run(input, **extras):
-        with bn_ext.explain() as explanation, without_kernels():
+        only_formula = mock.patch.object(stock_operator, "can_express", lambda _: False)
+        with bn_ext.explain() as explanation, without_kernels(), only_formula:
             output = layer(input, **extras)
         assert explanation.fallbacks == ["this test turned them off"]
         return output

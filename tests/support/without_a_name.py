@@ -33,7 +33,7 @@ def removed(name):
     *owners, last = path.split(".")
     owner = pkgutil.resolve_name(f"{module}:{'.'.join(owners)}")
     with pytest.MonkeyPatch.context() as patch:
-        if isinstance(owner, types.ModuleType | type):
+        if type(owner) is types.ModuleType or isinstance(owner, type) or not owners:
             patch.delattr(owner, last)
         else:
             holder = pkgutil.resolve_name(f"{module}:{'.'.join(owners[:-1])}")
@@ -47,8 +47,9 @@ def _import_without(missing):
         for name in missing:
             stack.enter_context(removed(name))
         import bn_ext
-    assert len(caught) == 1
-    assert all(name.replace(":", ".") in str(caught[0].message) for name in missing)
+    lost = [feature for feature in bn_ext._torch.names.FEATURES if feature.missing]
+    assert len(caught) == len(lost) and (len(lost) == 1 or len(missing) > 1)
+    assert sorted(name for feature in lost for name in feature.missing) == sorted(missing)
     return bn_ext
 
 
@@ -70,7 +71,10 @@ def check_layers(missing, compilers=()):
     ours = bn_ext.convert(copy.deepcopy(stock), fuse_activation=True)
     with bn_ext.explain() as explanation:
         _assert_same_step(ours, ours, stock)
-    assert explanation.kernel_calls == 0 and "lacks" in explanation.fallbacks[0]
+    if bn_ext._torch.names.KERNELS.missing:
+        assert explanation.kernel_calls == 0 and "lacks" in explanation.fallbacks[0]
+    else:
+        assert explanation.kernel_calls == 2 and not explanation.fallbacks
 
     for around in (bn_ext.save_memory, lambda: FlopCounterMode(display=False)):
         _assert_same_step(ours, ours, stock, around)
@@ -94,16 +98,13 @@ def check_layers(missing, compilers=()):
         assert "BatchNorm1d" in str(bn_ext.summary(ours.train()))
 
 
-def check_extension(name):
-    from bn_ext._graph.inductor import extension
-
+def check_inductor(name):
     import bn_ext
 
-    with removed(name), pytest.warns(UserWarning, match="folds nothing") as caught:
-        extension.extend()
-        extension.extend()
-    assert len(caught) == 1 and "bn_ext.compiler.inductor.lowering" not in sys.modules
-    if name == extension.NEEDED[0]:
-        stock = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())
-        ours = bn_ext.convert(copy.deepcopy(stock))
-        _assert_same_step(torch.compile(ours, fullgraph=True), ours, stock)
+    stock = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())
+    ours = bn_ext.convert(copy.deepcopy(stock))
+    with removed(name), pytest.warns(UserWarning, match="fuses no neighbours") as caught:
+        for _ in range(2):
+            bn_ext._graph.record._can_record(torch.Tensor)
+    assert len(caught) == 1
+    _assert_same_step(torch.compile(ours, backend="aot_eager", fullgraph=True), ours, stock)
