@@ -10,6 +10,7 @@ from torch.fx import Proxy
 
 from bn_ext import _collectives, _interop, _kernels
 from bn_ext._dispatch.entry import normalize
+from bn_ext._graph.record import record_plain
 from bn_ext._module.options import WithOptions, watched
 from bn_ext._module.statistics import WideStatistics
 from bn_ext._module.tracing import as_graph_node
@@ -74,7 +75,12 @@ class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
             lengths: in place of a mask, the valid prefix of each sequence, as N integers.
             residual: like the input.
         """
-        if isinstance(input, Proxy):
+        if is_dynamo_compiling():
+            has_extras = mask is not None or lengths is not None or residual is not None
+            is_plain = not (has_extras or self._has_options or self._may_synchronize)
+            if is_plain and (output := record_plain(self, input)) is not None:
+                return output
+        elif isinstance(input, Proxy):
             extras = {"mask": mask, "lengths": lengths, "residual": residual}
             return as_graph_node(self, FusedBatchNorm, input, extras)
         return self._normalize(input, mask, lengths, residual)

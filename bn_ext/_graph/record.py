@@ -14,9 +14,11 @@ from bn_ext._graph import fusion, operators, update_flags
 from bn_ext._kernels import devices
 from bn_ext._kernels.obstacles import PLAIN_TYPES
 from bn_ext._reference import run as reference
-from bn_ext._spec.call import Call, has_buffers_to_update, is_plain
+from bn_ext._spec.call import OPTIONS, Call, has_buffers_to_update, is_plain
 from bn_ext._spec.checks import check_extras
 from bn_ext._torch import compiler, distributed, modes, names
+
+_NO_OPTIONS = tuple(OPTIONS.values())
 
 
 def record(
@@ -37,6 +39,31 @@ def record(
         return operators.evaluate(input, weight, bias, residual, *call, *ranks, None)
     flag = getattr(update_flags, _name_of(input.device), None) if call.update else None
     return operators.train(input, weight, bias, residual, *call, *ranks, flag)
+
+
+def record_plain(layer: Any, input: Tensor) -> Tensor | None:
+    """`record` for the commonest call, of a layer without options, or None if it is not that.
+
+    It goes through few functions, and so leaves Dynamo no more to check than stock's layer does.
+    """
+    if not _can_record(type(input)) or (mean := layer.running_mean) is None:
+        return None
+    layer._check_input_dim(input)
+    var, weight, bias, eps = layer.running_var, layer.weight, layer.bias, layer.eps
+    if layer.training:
+        buffers = mean, var, layer.num_batches_tracked, layer._pooled_moments
+        flag = (
+            getattr(update_flags, _name_of(input.device), None)
+            if layer.track_running_stats
+            else None
+        )
+        rest = True, layer.track_running_stats, layer.momentum, eps, None, 1, flag
+        return operators.train(
+            input, weight, bias, None, *_NO_OPTIONS, *buffers, None, None, None, *rest
+        )
+    if input.dtype != mean.dtype or eps == 0 or not (input.dim() > 3 or input.is_contiguous()):
+        return None
+    return torch.nn.functional.batch_norm(input, mean, var, weight, bias, False, 0.0, eps)
 
 
 @compiler.constant_while_compiling

@@ -47,7 +47,7 @@ class _Option:
 # Dynamo of torch 2.11 recurses without end if a property reads its own name from `__dict__`.
 _COPIES = {"num_features": "_traced_num_features", "eps": "_traced_eps"}
 # What a layer holds beyond stock's attributes.
-OWN_ATTRIBUTES = ("_option_values", "_pooled_moments", *_COPIES.values())
+OWN_ATTRIBUTES = ("_option_values", "_has_options", "_pooled_moments", *_COPIES.values())
 
 
 def watched(name: str) -> Any:
@@ -75,6 +75,7 @@ class WithOptions(nn.Module):
     """
 
     _option_values = _DEFAULTS
+    _has_options = False  # whether those differ from the defaults
     # The call's `pool`, inside `pool_statistics`.
     _pooled_moments: Tensor | None = None
 
@@ -110,10 +111,12 @@ class WithOptions(nn.Module):
             as_field(name, options[name]) if name in options else field
             for name, field in zip(OPTIONS, self._option_values, strict=True)
         )
-        self._copy_watched_attributes()
+        self._derive_attributes()
 
-    def _copy_watched_attributes(self) -> None:
+    def _derive_attributes(self) -> None:
+        """Sets the attributes that only Dynamo reads."""
         own = vars(self)
+        own["_has_options"] = bool(self._changed_options())
         own.update({copy: own[name] for name, copy in _COPIES.items() if name in own})
 
     def options_beyond_stock(self) -> dict[str, Any]:
@@ -141,7 +144,7 @@ class WithOptions(nn.Module):
         vars(self)["_option_values"] = tuple(
             as_field(*each) for each in (OPTIONS | options).items()
         )
-        self._copy_watched_attributes()
+        self._derive_attributes()
 
 
 for _name in OPTIONS:

@@ -221,3 +221,22 @@ def test_a_later_change_of_eps_reaches_the_compiled_layer(path):
         assert_same_step(compiled, ours, stock, path.randn(20, 6))
         ours[1].eps = stock[1].eps = eps * 2
     assert_same_step(compiled, ours, stock, path.randn(20, 6))
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "precompile"), reason="this torch has none")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("options", [{}, {"activation": "relu"}], ids=str)
+def test_precompile(tmp_path, options, training):
+    ours, stock = twins(block().train(training), input := torch.randn(20, 6))
+    bn_ext.convert(ours, **options)
+    files = {"artifact_path": tmp_path / "model.py", "cache_path": tmp_path / "model.cache"}
+    with torch.no_grad():
+        with torch.compiler.precompile.capture(call, backend="eager", **files) as captured:
+            torch.testing.assert_close(captured(ours, input), stock(input))
+        loaded = torch.compiler.precompile.load(*files.values())
+        torch.testing.assert_close(loaded(ours, input), stock(input))
+    assert_same_state(ours, stock)
+
+
+def call(model, input):
+    return model(input)

@@ -48,7 +48,8 @@ def test_without_one_of_inductors_it_fuses_nothing(name):
 
 
 def test_the_self_check_names_what_is_missing():
-    program = "import runpy, torch; del torch._C._is_alias_of; runpy.run_module('bn_ext', run_name='__main__')"
+    program = "import runpy, torch; del torch._C._is_alias_of; "
+    program += "runpy.run_module('bn_ext', run_name='__main__')"
     printed = subprocess.check_output(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
     )

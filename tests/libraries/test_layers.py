@@ -1,11 +1,17 @@
 """The norms of timm and torchvision, converted."""
 
 import copy
+import importlib
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import timm
 import torch
+import transformers
+from monai.data import MetaTensor
+from monai.networks.nets import UNet
 from timm.layers import BatchNormAct2d, FrozenBatchNormAct2d, convert_sync_batchnorm
 from torch import nn
 from torchvision.models import resnet18
@@ -14,6 +20,7 @@ from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 import bn_ext
 from tests.support.parity import assert_same_gradients, assert_same_state, fused_activations
+from tests.support.saved import saved_bytes
 from tests.support.targets import on_kernels
 
 
@@ -122,3 +129,38 @@ def test_feature_extraction():
         ours = bn_ext.convert(copy.deepcopy(stock.eval()), fuse_activation=True)
         with on_kernels():
             torch.testing.assert_close(*(extract(each, [node])(input) for each in (ours, stock)))
+
+
+def frozen_classes_of_transformers():
+    for file in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        for name in re.findall(r"^class (\w*Frozen\w*Norm\w*)", file.read_text(), re.MULTILINE):
+            yield getattr(
+                importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}"), name
+            )
+
+
+def test_every_frozen_class_of_transformers():
+    kinds, input = list(frozen_classes_of_transformers()), torch.randn(5, 4, 3, 3)
+    assert len(kinds) >= 14
+    for kind in kinds:
+        stock = kind(4)
+        for buffer in stock.buffers():
+            buffer.uniform_(0.5, 1.5)
+        stock.running_var /= 1000
+        ours = pickle.loads(pickle.dumps(bn_ext.convert(copy.deepcopy(stock))))
+        with on_kernels(2):
+            found = step(ours.double(), input.double())
+        torch.testing.assert_close(found, step(stock.double(), input.double()))
+
+
+def test_monais_tensors_stay_on_the_kernels():
+    stock = UNet(2, 1, 2, (4, 8), (2,), norm="batch", num_res_units=1)
+    ours = bn_ext.convert(copy.deepcopy(stock), fuse_activation=True)
+    input = MetaTensor(torch.randn(2, 1, 8, 8), meta={"patient": 7})
+    with on_kernels():
+        output, expected = (step(each, input)[0] for each in (ours, stock))
+    assert type(output) is MetaTensor and output.meta["patient"] == 7
+    torch.testing.assert_close(output.as_tensor(), expected.as_tensor())
+    assert_same_gradients(ours, stock)
+    assert_same_state(ours, stock)
+    assert saved_bytes(lambda: ours(input)) <= saved_bytes(lambda: stock(input))

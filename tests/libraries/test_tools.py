@@ -1,6 +1,8 @@
 """Other libraries' tools do to a converted model what they do to the stock one."""
 
 import copy
+import importlib
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -14,12 +16,16 @@ import torch_pruning
 from captum.attr import DeepLift, GuidedBackprop
 from fairscale.nn.checkpoint import checkpoint_wrapper
 from lightning.pytorch.plugins import TorchSyncBatchNorm
+from mmengine.model import efficient_conv_bn_eval, revert_sync_batchnorm
 from opacus import PrivacyEngine
 from opacus.validators import ModuleValidator
 from opacus.validators.errors import ShouldReplaceModuleError
 from timm.layers import convert_sync_batchnorm
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer
+from transformers import Wav2Vec2ConformerConfig, Wav2Vec2ConformerModel
 
 import bn_ext
 from tests.support.docs import snippets
@@ -47,7 +53,12 @@ def freeze(model):
 @pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.SyncBatchNorm])
 @pytest.mark.parametrize("tool", [freeze, convert_sync_batchnorm, TorchSyncBatchNorm().apply])
 def test_tools_that_rebuild_the_norms(tool, kind, sync, dtype):
-    ours, stock = (tool(each.to(dtype)) for each in twins(kind(8), sync=sync))
+    ours, stock = (each.to(dtype) for each in twins(kind(8), sync=sync))
+    if dtype != torch.float32:
+        with pytest.raises(ValueError, match=r"float32. Call bn_ext\.revert"):
+            tool(ours)
+        bn_ext.revert(ours)
+    ours, stock = tool(ours), tool(stock)
     assert type(ours[1]) is type(stock[1])
     input = images().to(dtype)
     output = ours(input)
@@ -202,3 +213,73 @@ def test_lightnings_own_synchronization_is_named_as_the_cause():
 def test_the_snippets_in_the_docs():
     with on_kernels():
         exec("\n".join(snippets(Path(__file__).parents[2] / "docs/libraries.md")), {})
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_recipe_for_masks_under_checkpointing(reentrant, tmp_path, monkeypatch):
+    (tmp_path / "recipe.py").write_text(
+        snippets(Path(__file__).parents[2] / "docs/libraries.md")[0]
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    recipe = importlib.import_module("recipe")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = Wav2Vec2ConformerConfig(**sizes, intermediate_size=64, conv_dim=(16,) * 7, layerdrop=0)
+    plain = Wav2Vec2ConformerModel(config)
+    recipe.mask_the_norms(plain)
+    checkpointed = pickle.loads(pickle.dumps(plain))
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    frames, lengths = torch.randn(2, 2, 20, 32), torch.tensor([[20, 7], [11, 20]])
+    for model in (plain, checkpointed):
+        torch.manual_seed(1)
+        calls = zip(
+            frames.clone().requires_grad_(), torch.arange(20) < lengths[..., None], strict=True
+        )
+        outputs = [model.encoder(x.clone(), attention_mask=mask)[0] for x, mask in calls]
+        (outputs[0] * outputs[1] * frames[0]).sum().backward()
+    assert_same_gradients(checkpointed.encoder, plain.encoder)
+    assert plain.encoder.eval()(frames[0])[0].isfinite().all()
+
+
+def folded_by_mmengine(model):
+    efficient_conv_bn_eval.turn_on_efficient_conv_bn_eval_for_single_model(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("tool", "kind"),
+    [(revert_sync_batchnorm, nn.SyncBatchNorm), (folded_by_mmengine, nn.BatchNorm2d)],
+)
+def test_mmengine(tool, kind):
+    (ours, stock), input = twins(kind(8)), images()
+    torch.testing.assert_close(tool(ours.eval())(input), stock.eval()(input))
+    with pytest.raises(ValueError, match=r"would drop .*silu"):
+        tool(twins(kind(8), activation="silu")[0].eval())(input)
+    with pytest.raises(ValueError, match=r"bn_ext\.revert"):
+        tool(twins(kind(8))[0].bfloat16().eval())(input.bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_weight_averaging_may_not_wipe_a_frozen_layer():
+    def fit(model):
+        averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.01, 1, 1)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=averaging, **quiet)
+        trainer.fit(Task(model), DataLoader(batches, None))
+
+    (ours, stock), batches = twins(), [images() for _ in range(2)]
+    fit(ours), fit(stock)
+    assert_same_state(ours, stock)
+    with pytest.raises(ValueError, match=r"would drop .*frozen"):
+        fit(bn_ext.convert(ours, frozen=True))
+    assert_same_state(ours, stock)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantization_aware_training_makes_the_same_model():
+    input, graphs = images(), []
+    for model in twins():
+        config = x86_inductor_quantizer.get_default_x86_inductor_quantization_config(is_qat=True)
+        quantizer = x86_inductor_quantizer.X86InductorQuantizer().set_global(config)
+        prepared = prepare_qat_pt2e(torch.export.export(model, (input,)).module(), quantizer)
+        graphs.append([node.target for node in prepared.graph.nodes])
+    assert graphs[0] == graphs[1]
