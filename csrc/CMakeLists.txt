@@ -9,7 +9,8 @@ set_source_files_properties(binding/devices.cpp PROPERTIES COMPILE_DEFINITIONS
                             "BN_CUDA_ARCHITECTURES=\"${BN_CUDA_ARCHITECTURES}\"")
 
 function(add_instruction_set name)
-  add_library(cpu_${name} OBJECT cpu/loops.cpp cpu/kernels.cpp cpu/staging.cpp)
+  add_library(cpu_${name} OBJECT cpu/loops.cpp cpu/dropout_loops.cpp cpu/kernels.cpp cpu/staging.cpp
+                                 cpu/kept_bits.cpp)
   target_compile_definitions(cpu_${name} PRIVATE BN_ISA=${name})
   # None of these changes a result. They let the loops over channels vectorize.
   target_compile_options(cpu_${name} PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=off

@@ -24,8 +24,7 @@ auto with_pass(const Problem& problem, Body body) {
 template <class Body>
 void with_task(const Job& job, void* scratch, Body body) {
   with_pass(job.problem, [&](auto type, auto backward) {
-    body(*new (scratch)
-             StripTask<decltype(type), decltype(backward)::value>(job.problem, job.plan));
+    body(*new (scratch) StripTask<decltype(type), decltype(backward)::value>(job));
   });
 }
 
@@ -110,6 +109,6 @@ int64_t run_epilogue(const Problem& problem, Range channels) {
 
 const Kernels kKernels{BN_NAME(BN_ISA),  kVectorBytes, sizeof(StripTask<double, true>),
                        run_whole_strips, reduce_slabs, apply_slabs,
-                       merge_slabs,      run_epilogue};
+                       merge_slabs,      run_epilogue, draw_kept_bits};
 
 }  // namespace bn::cpu::BN_ISA

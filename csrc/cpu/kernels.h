@@ -5,11 +5,15 @@
 
 namespace bn::cpu {
 
+// Bits are read eight bytes at a time, so their buffers need this much room after the last.
+constexpr int kBitsSlackBytes = 8;
+
 // What the threads of one call share.
 struct Job {
   const Problem& problem;
   const Plan& plan;
-  double* partials;  // (groups * slabs, 3, channels), when threads share strips
+  double* partials;       // (groups * slabs, 3, channels), when threads share strips
+  const char* kept_bits;  // with dropout, a bit for each element: see kept_bits.h
 };
 
 struct Kernels {
@@ -24,6 +28,8 @@ struct Kernels {
   void (*merge_slabs)(const Job&, Range channels);
   // Returns the counter's new value.
   int64_t (*run_epilogue)(const Problem&, Range channels);
+  // Fills these cache lines of a Job's `kept_bits`.
+  void (*draw_kept_bits)(const Dropout&, Range lines, char* bits);
 };
 
 namespace portable {

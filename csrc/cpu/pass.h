@@ -1,7 +1,8 @@
-// What forward and backward do with one vector of a tile. Masks, residuals and activations only
-// change how it is loaded and stored.
+// What forward and backward do with one vector of a tile. Masks, residuals, activations and
+// dropout only change how it is loaded and stored.
 #pragma once
 
+#include "core/dropout.h"
 #include "core/element.h"
 #include "cpu/storage.h"
 #include "cpu/tile.h"
@@ -22,11 +23,12 @@ struct VectorSums {
 // Which of the mask, the residual and the residual's gradient a loop is compiled for.
 enum class Extras {
   kNone,
-  kMask,  // only a mask, with a flag for each column
-  kAny,   // it asks as it runs
+  kMask,               // only a mask, with a flag for each column
+  kAny,                // it asks as it runs
+  kAnyWithActivation,  // it asks for the activation too, so that one loop serves every call
 };
 
-template <class S, bool kIsBackward, Extras kExtras, Activation kActivation>
+template <class S, bool kIsBackward, Extras kExtras, Activation kActivation, bool kDrops = false>
 class Pass {
  public:
   using Storage = S;
@@ -37,11 +39,14 @@ class Pass {
   static constexpr bool kBackward = kIsBackward;
   // Whether `accumulate` counts. Without a mask the count follows from the tile's shape.
   static constexpr bool kCounts = kExtras != Extras::kNone && !kBackward;
+  static constexpr bool kAsksActivation = kExtras == Extras::kAnyWithActivation;
   // The vectors of one step: a cache line, unless that takes more than the registers hold.
-  static constexpr int kStep = kVectorBytes < kLineBytes && kStrands<S> == 1 ? 2 : 1;
+  static constexpr int kStep =
+      kVectorBytes < kLineBytes && kStrands<S> == 1 && !kAsksActivation ? 2 : 1;
   // Unrolling takes the compiler long, so it is kept for the short loops and the common ones.
-  static constexpr bool kUnrolls = kExtras != Extras::kAny || kActivation == Activation::kNone ||
-                                   kActivation == Activation::kRelu;
+  static constexpr bool kUnrolls =
+      !kAsksActivation && (kExtras != Extras::kAny || kActivation == Activation::kNone ||
+                           kActivation == Activation::kRelu);
 
   BN_INLINE explicit Pass(const Tile& tile, Index channel = 0)
       : one_flag_a_row_(tile.one_flag_a_row),
@@ -54,6 +59,12 @@ class Pass {
       row_bytes_[operand] = tile.row_bytes[operand];
       ahead_bytes_[operand] = tile.ahead_bytes[operand];
     }
+    if constexpr (kAsksActivation) activation_ = tile.activation;
+    if constexpr (kDrops) {
+      kept_ = tile.kept;
+      kept_.first += channel * kept_.channel_stride;
+      dropout_scale_ = T(tile.dropout_scale);
+    }
   }
 
   BN_INLINE void next_channel(const Tile& tile) {
@@ -61,6 +72,7 @@ class Pass {
     for (int operand = 0; operand < kOperandCount; ++operand) {
       data_[operand] += tile.channel_bytes[operand];
     }
+    if constexpr (kDrops) kept_.first += kept_.channel_stride;
   }
 
   template <class Extent>
@@ -93,13 +105,14 @@ class Pass {
       incoming = gradients(row, column, extent, deviations, k);
       outputs = each([&](int i) BN_LAMBDA_INLINE {
         const V gradient = Formula::grad_input(incoming[i], deviations[i], k[i]);
-        return Formula::unprepare(kActivation, inputs[i], gradient);
+        return Formula::unprepare(activation(), inputs[i], gradient);
       });
     } else {
       const Values z = pre_activations(row, column, extent, deviations, k);
       outputs = each([&](int i) BN_LAMBDA_INLINE {
-        return Formula::activate(kActivation, z[i], negative_slope_);
+        return Formula::activate(activation(), z[i], negative_slope_);
       });
+      if constexpr (kDrops) outputs = after_dropout(row, column, outputs);
     }
     if (has(kMask)) {
       const Flags<S> valid = flags(row, column, extent);
@@ -167,14 +180,25 @@ class Pass {
     return each([&](int i) BN_LAMBDA_INLINE { return valid[i] > 0 ? values[i] : V{}; });
   }
 
-  static BN_INLINE Values deviate(const Values& inputs, const Factors& k) {
+  BN_INLINE Activation activation() const { return kAsksActivation ? activation_ : kActivation; }
+
+  BN_INLINE Values after_dropout(Index row, Index column, const Values& values) const {
+    const auto bits =
+        Integer<T>(read_bits(kept_.data, kept_.first + row * kept_.row_stride + column));
     return each([&](int i) BN_LAMBDA_INLINE {
-      return Formula::prepare(kActivation, inputs[i]) - k[i].center;
+      const Integers<T> own_bit = (Integers<T>{} + 1) << elements_of<S>(i);
+      return drop(values[i], (own_bit & bits) != 0, dropout_scale_);
+    });
+  }
+
+  BN_INLINE Values deviate(const Values& inputs, const Factors& k) const {
+    return each([&](int i) BN_LAMBDA_INLINE {
+      return Formula::prepare(activation(), inputs[i]) - k[i].center;
     });
   }
 
   BN_INLINE bool has(Operand operand) const {
-    if (kExtras == Extras::kAny) return data_[operand];
+    if (kExtras == Extras::kAny || kAsksActivation) return data_[operand];
     return operand == kOutput || (operand == kMask && kExtras == Extras::kMask);
   }
 
@@ -216,11 +240,12 @@ class Pass {
   template <class Extent>
   BN_INLINE Values gradients(Index row, Index column, Extent extent, const Values& deviations,
                              const Factors& k) const {
-    const Values incoming = read(kGradOutput, row, column, extent);
-    if constexpr (kActivation == Activation::kNone) return incoming;
+    Values incoming = read(kGradOutput, row, column, extent);
+    if constexpr (kDrops) incoming = after_dropout(row, column, incoming);
+    if constexpr (kActivation == Activation::kNone && !kAsksActivation) return incoming;
     const Values z = pre_activations(row, column, extent, deviations, k);
     return each([&](int i) BN_LAMBDA_INLINE {
-      return Formula::deactivate(kActivation, z[i], negative_slope_, incoming[i]);
+      return Formula::deactivate(activation(), z[i], negative_slope_, incoming[i]);
     });
   }
 
@@ -228,6 +253,9 @@ class Pass {
   Index row_bytes_[kOperandCount], ahead_bytes_[kOperandCount];
   bool one_flag_a_row_, streams_, prefetches_output_;
   T negative_slope_;
+  Activation activation_{};
+  KeptBits kept_{};
+  T dropout_scale_{};
 };
 
 }  // namespace bn::cpu::BN_ISA

@@ -14,10 +14,13 @@ constexpr Index kPlaneTileVectors = 512;
 constexpr Index kPlaneStripBytes = 256 << 10;
 // A longer run is a plane, however many samples there are.
 constexpr Index kLongestColumnRun = 256;
-// An output that is staged only to be streamed stays in the first-level cache.
-constexpr Index kStreamedTileBytes = 8 << 10;
-// Rows are folded up to this width, so that their sums do not wait on one another.
-constexpr Index kFoldedColumns = 128;
+// Streaming needs this much unbroken output. Pieces of 4 KB that lay a power of two apart have been
+// several times slower than ordinary stores.
+constexpr Index kStreamedRunBytes = 32 << 10;
+// In a shorter plane, too few of the cache lines are whole to repay streaming them.
+constexpr Index kStreamedPlaneBytes = 384;
+// Rows are joined up to this width, so that their sums do not wait on one another.
+constexpr Index kJoinedColumns = 128;
 // Staged tiles are this wide at most, which leaves them enough rows to transpose well.
 constexpr Index kStagedColumns = 256;
 // Planes with a transposed operand go this many at a time, to use whole cache lines of it.
@@ -33,6 +36,8 @@ constexpr Index kSlabValues = 192;
 constexpr Index kSlabElements = 96 << 10;
 // A row whose cache lines two threads both write costs as much as merging this many channels.
 constexpr Index kContestedChannels = 16;
+// This many rows repay computing their coefficients once in each thread.
+constexpr Index kSharedRows = 192;
 // An input this large may still be in the last-level cache.
 constexpr Index kCachedBytes = 16 << 20;
 
@@ -57,14 +62,14 @@ Layout choose_layout(const Problem& problem, int lanes) {
 }
 
 // Whether backward's first pass stores the gradient of the normalized value in an output. The
-// second pass then reads that, and repeats no activation, residual or transposition.
+// second pass then reads that, and repeats no dropout, activation, residual or transposition.
 bool relays_gradient(const Problem& problem) {
   if (!problem.backward || !problem.reduces() || !problem.has(kOutput)) return false;
   if (problem.activation == Activation::kReluFirst) return false;
   const bool is_half = size_of(problem.dtype) == 2;
   const Derivative derivative = derivative_of(problem.activation);
   // Storing it in half precision would round it twice.
-  if (is_half && derivative != Derivative::kGate) return false;
+  if (is_half && (derivative != Derivative::kGate || problem.dropout.key)) return false;
   if (problem.has(kGradResidual) || derivative == Derivative::kCostly ||
       problem.channels_last(kGradOutput) != problem.channels_last(kInput)) {
     return true;
@@ -81,12 +86,15 @@ void assign_operands(const Problem& problem, Phase& reduce, Phase& apply) {
   std::copy_n(problem.operands, kOutput, reduce.operands);
   apply.activation = problem.activation;
   reduce.activation = while_reducing(problem.activation, problem.backward);
+  apply.drops = problem.dropout.key;
+  reduce.drops = apply.drops && problem.backward;
   if (!problem.backward || reduce.activation == Activation::kNone) reduce.operands[kResidual] = {};
   if (!relays_gradient(problem)) return;
   const View relay = problem.operands[problem.has(kGradResidual) ? kGradResidual : kOutput];
   reduce.operands[kGradResidual] = apply.operands[kGradOutput] = relay;
   apply.operands[kResidual] = apply.operands[kGradResidual] = {};
   apply.activation = Activation::kNone;
+  apply.drops = false;
 }
 
 class Tiler {
@@ -99,13 +107,19 @@ class Tiler {
 
   Index channel_columns() const { return layout_ == Layout::kSampleRows ? problem_.length : 1; }
 
-  // Threads that split rows between them fight over the cache lines where they meet. While the
-  // input is in cache, that costs more than merging the sums of whole rows.
+  // Whether each thread takes whole rows, as it does in the elementwise operators before and after.
   bool shares_rows() const {
-    return layout_ != Layout::kPlanes && problem_.groups == 1 &&
-           problem_.samples * problem_.length * kContestedChannels >=
-               problem_.channels * channel_columns() &&
-           is_cached(problem_);
+    if (layout_ == Layout::kPlanes || problem_.groups > 1) return false;
+    // Without sums to merge, the only cost is that each thread computes all the coefficients.
+    if (!problem_.reduces() && rows() >= kSharedRows) return true;
+    // Threads that split rows between them fight over the cache lines where they meet. While the
+    // input is in cache, that costs more than merging the sums of whole rows.
+    return rows() * kContestedChannels >= problem_.channels && is_cached(problem_);
+  }
+
+  bool transposes_kept_bits() const {
+    return problem_.dropout.key && problem_.channels > 1 && problem_.length > 1 &&
+           (layout_ == Layout::kPositionRows) != problem_.dropout.channels_innermost;
   }
 
   void choose_staged(Phase& phase) const {
@@ -145,16 +159,21 @@ class Tiler {
     return std::min(round_up(channels, step), limit / step * step);
   }
 
-  void cut(Phase& phase, Index strip_channels, Index staged_bytes = kStagingBytes) const {
+  void cut(Phase& phase, Index strip_channels) const {
     const Index width = strip_channels * channel_columns();
-    phase.fold = strip_channels == problem_.channels ? fold(phase, width) : 1;
+    phase.join = strip_channels == problem_.channels ? join(phase, width) : 1;
     // A tile's budget, in values of one channel.
     Index values = layout_ == Layout::kPlanes ? kPlaneTileVectors * lanes_
-                                              : kTileRows * phase.fold * channel_columns();
+                                              : kTileRows * phase.join * channel_columns();
+    // Without sums, nothing limits its terms, and a long plane is better left in one piece.
+    if (only_applies_planes()) {
+      values = std::min(capacity_, std::max(problem_.length, capacity_ / strip_channels));
+    }
     const int staged_size = phase.staged == bit(kMask) ? 1 : size_of(problem_.dtype);
-    if (phase.staged) values = std::min(values, staged_bytes / staged_size / strip_channels);
-    if (only_applies_planes())
-      values = std::min(values, std::max(problem_.length, capacity_ / strip_channels));
+    if (phase.staged) values = std::min(values, kStagingBytes / staged_size / strip_channels);
+    if (phase.drops && transposes_kept_bits()) {
+      values = std::min(values, kTransposedBits / strip_channels);
+    }
     phase.length = piece(problem_.length, values);
     phase.samples = piece(problem_.group_samples, values / phase.length);
     if (shares_rows() || only_applies_planes()) cut_for_sharing(phase);
@@ -163,18 +182,28 @@ class Tiler {
         std::max<Index>(ceil_div(problem_.group_samples, phase.samples), 1) * phase.length_tiles;
   }
 
-  // Columns can stream only rows that start on a cache line. Others go through a small buffer,
-  // except in half precision, where the arithmetic and not the memory is the limit.
-  void stage_for_streaming(Phase& apply, Index strip_channels) const {
+  // Whether applying writes long, unbroken runs of the output, straight to where they lie.
+  bool writes_long_runs(const Phase& apply, Index strip_channels) const {
+    if (!apply.has(kOutput) || apply.staged & bit(kOutput)) return false;
+    const View& output = apply.operands[kOutput];
     const Index size = size_of(problem_.dtype);
-    if (layout_ == Layout::kPlanes || size == 2 || apply.staged || !apply.has(kOutput)) return;
-    const Index strip = strip_channels < problem_.channels ? strip_channels * channel_columns() : 0;
-    if ((row_stride(apply.operands[kOutput]) * apply.fold | strip) * size % kLineBytes == 0) return;
-    apply.staged = bit(kOutput);
-    cut(apply, strip_channels, kStreamedTileBytes);
+    if (layout_ != Layout::kPlanes) {
+      // The next tile goes on where this one ends, up to the end of the group.
+      const Index width = strip_channels * channel_columns();
+      return row_stride(output) == width && has_evenly_spaced_rows(output) &&
+             rows() * width * size >= kStreamedRunBytes;
+    }
+    // A run goes on in the next channel if planes are whole, or in the next tile if one is alone.
+    const bool is_unbroken = strip_channels == 1 ||
+                             (apply.length_tiles == 1 && output.channel_stride == problem_.length);
+    const Index run = is_unbroken ? strip_channels * problem_.length : apply.length;
+    return apply.length * size >= kStreamedPlaneBytes && run * size >= kStreamedRunBytes;
   }
 
  private:
+  // Of one group, in columns.
+  Index rows() const { return problem_.group_samples * problem_.length / channel_columns(); }
+
   bool only_applies_planes() const { return layout_ == Layout::kPlanes && !problem_.reduces(); }
 
   // A few tiles become a power of two, which threads can share evenly.
@@ -184,7 +213,7 @@ class Tiler {
     if (problem_.elements() < 2 * kThreadElements || tiles > 16) return;
     Index wanted = 2;
     while (wanted < tiles) wanted *= 2;
-    phase.samples = std::min(phase.samples, round_up(ceil_div(samples, wanted), phase.fold));
+    phase.samples = std::min(phase.samples, round_up(ceil_div(samples, wanted), phase.join));
   }
 
   // An even piece, in whole vectors where it can be.
@@ -202,7 +231,7 @@ class Tiler {
     if (layout_ == Layout::kPlanes) return view.position_stride == 1;
     const bool adjacent = problem_.channels == 1 || view.channel_stride == channel_columns();
     const Index width = problem_.channels * channel_columns();
-    // Narrow rows with gaps cannot be folded where they lie.
+    // Narrow rows with gaps cannot be joined where they lie.
     if (width < lanes_ && row_stride(view) != width) return false;
     if (layout_ == Layout::kSampleRows) return adjacent && view.position_stride == 1;
     // Rows that are evenly spaced only within a sample take a call of the loops for each sample.
@@ -215,17 +244,16 @@ class Tiler {
            view.sample_stride == problem_.length * view.position_stride;
   }
 
-  int fold(const Phase& phase, Index width) const {
+  int join(const Phase& phase, Index width) const {
     if (layout_ == Layout::kPlanes || phase.by_sample) return 1;
     if (phase.one_flag_a_row) return 1;
     for (int operand = 0; operand < kOperandCount; ++operand) {
       const bool is_home = phase.has(operand) && !(phase.staged & bit(operand));
       if (is_home && row_stride(phase.operands[operand]) != width) return 1;
     }
-    // Spreading the coefficients over a folded row has to be repaid by enough such rows.
-    const Index rows = problem_.group_samples * problem_.length / channel_columns();
-    const Index most = std::min(rows / 8, kMaxColumns / 2 / width);
-    const Index wide = std::min(ceil_div(kFoldedColumns, width), rows / 32);
+    // Spreading the coefficients over a joined row has to be repaid by enough such rows.
+    const Index most = std::min(rows() / 8, kMaxColumns / 2 / width);
+    const Index wide = std::min(ceil_div(kJoinedColumns, width), rows() / 32);
     const Index wanted = std::min(std::max(wide, ceil_div(2 * lanes_, width)), most);
     const Index aligning = lanes_ / std::gcd<Index>(lanes_, width);
     if (aligning > most) return int(std::max<Index>(wanted, 1));
@@ -248,14 +276,11 @@ Index count_slabs(const Problem& problem, Index tiles, Index strips) {
   return tiles >= 2 * slabs ? slabs : tiles;
 }
 
-// Other cores and the neighbouring layers use the last-level cache too, so a call counts on half.
+// An output that fits in the last-level cache should stay there, for the next layer to read.
 bool outgrows_cache(const Problem& problem, Index cache_bytes) {
   // An output that overwrites its gradient is in cache already.
   if (problem.operands[kOutput].data == problem.operands[kGradOutput].data) return false;
-  Index operands = 0;
-  for (int operand = 0; operand < kOperandCount; ++operand)
-    operands += operand != kMask && problem.has(operand);
-  return 2 * operands * problem.elements() * size_of(problem.dtype) >= cache_bytes;
+  return problem.elements() * size_of(problem.dtype) > cache_bytes;
 }
 
 bool shares_evenly(Index tasks, int threads) { return round_up(tasks, threads) * 8 <= tasks * 9; }
@@ -280,7 +305,7 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_b
   // Only what follows depends on the thread count. A channel's sums do not depend on its
   // neighbours, so narrower strips give more tasks and the same bits.
   plan.threads = int(std::clamp<Index>(problem.elements() / kThreadElements, 1, max_threads));
-  if (plan.reduce.fold == 1 && plan.apply.fold == 1) {
+  if (plan.reduce.join == 1 && plan.apply.join == 1) {
     const Index widest = strip_channels;
     Index strips = ceil_div(problem.channels, widest);
     const auto narrow = [&] {
@@ -298,8 +323,9 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_b
   plan.strips = ceil_div(problem.channels, strip_channels);
   const bool prefers_slabs = plan.threads > 1 && tiler.shares_rows();
   plan.whole_strips = plan.slabs == 1 || (!prefers_slabs && shares_evenly(units(), plan.threads));
-  plan.streams_output = outgrows_cache(problem, cache_bytes);
-  if (plan.streams_output) tiler.stage_for_streaming(plan.apply, strip_channels);
+  plan.streams_output =
+      outgrows_cache(problem, cache_bytes) && tiler.writes_long_runs(plan.apply, strip_channels);
+  plan.transposes_kept_bits = tiler.transposes_kept_bits();
   return plan;
 }
 

@@ -13,6 +13,8 @@ constexpr int kLineBytes = 64;
 constexpr int kMaxColumns = 1024;
 // The most bytes of one operand that are staged at a time.
 constexpr int kStagingBytes = 128 << 10;
+// The most of dropout's bits that are transposed at a time.
+constexpr Index kTransposedBits = 256 << 10;
 
 enum class Layout {
   kPositionRows,  // columns: a row is one position, with a column for each channel
@@ -24,12 +26,13 @@ enum class Layout {
 struct Phase {
   View operands[kOperandCount];  // those that it touches
   Activation activation;
+  bool drops;  // it applies dropout: to the output, or in backward to the output's gradient
   unsigned
       staged;  // a bit for each that the loops cannot walk in place, and that goes via a buffer
 
   Index samples, length;  // of one tile
   Index length_tiles, tiles;
-  int fold;             // narrow rows are joined this many at a time, to fill the vectors
+  int join;             // narrow rows are joined this many at a time, to fill the vectors
   bool one_flag_a_row;  // the mask has no columns
   bool by_sample;       // the rows of some operand are evenly spaced only within a sample
 
@@ -45,8 +48,10 @@ struct Plan {
   // Each thread finishes whole strips while they are in its cache. Otherwise threads share a strip
   // by slabs, and meet between the phases.
   bool whole_strips;
-  // The output cannot stay in cache, so it is written without reading the memory it replaces.
+  // The output is written past the caches, without reading the memory that it replaces.
   bool streams_output;
+  // The loops walk a sample in another order than the one that dropout numbers its elements in.
+  bool transposes_kept_bits;
 };
 
 Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_bytes);

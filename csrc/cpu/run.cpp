@@ -92,6 +92,18 @@ std::vector<char> mask_from_lengths(const Problem& problem) {
   return mask;
 }
 
+// Dropout's choice for each element, or null without dropout. It lasts for one call, so that the
+// two passes of backward share it.
+std::unique_ptr<char[]> draw_kept_bits(const Kernels& kernels, const Problem& problem,
+                                       const ThreadPool& pool, int threads) {
+  if (!problem.dropout.key) return nullptr;
+  const Index lines = ceil_div(problem.elements(), 8 * kLineBytes);
+  std::unique_ptr<char[]> bits(new char[lines * kLineBytes + kBitsSlackBytes]);
+  divide(pool, lines, threads,
+         [&](Range own) { kernels.draw_kept_bits(problem.dropout, own, bits.get()); });
+  return bits;
+}
+
 Plan plan_with(const Kernels& kernels, const Problem& problem, int threads) {
   const int lanes = kernels.vector_bytes / size_of(problem.dtype);
   return make_plan(problem, lanes, threads, last_level_cache_bytes());
@@ -140,7 +152,8 @@ void run(Problem problem, const ThreadPool& pool) {
   prefer_huge_pages(problem, kGradResidual);
 
   const bool has_epilogue = problem.has_epilogue();
-  const Job job{problem, plan, partials.get()};
+  const auto kept_bits = draw_kept_bits(kernels, problem, pool, plan.threads);
+  const Job job{problem, plan, partials.get(), kept_bits.get()};
   const auto run_phase = [&](auto phase, Index tasks) {
     divide(pool, tasks, plan.threads,
            [&](Range own) { phase(job, own, thread_scratch(kernels.scratch_bytes)); });

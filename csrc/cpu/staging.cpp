@@ -174,15 +174,6 @@ void copy_axes(const char* from, char* to, Axis inner, Axis middle, Axis outer) 
   for_each_plane(copy_lines<E>);
 }
 
-void stream_run(const char* from, char* to, Index bytes) {
-  Index done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
-  memcpy(to, from, done);
-  for (const Index end = bytes - (bytes - done) % kLineBytes; done < end; done += kVectorBytes) {
-    stream_raw(to + done, load_raw<Words>(from + done, Whole{}), Whole{});
-  }
-  memcpy(to + done, from + done, bytes - done);
-}
-
 // Joins `outer` into `inner` if both sides walk them as one.
 bool join(Axis& inner, Axis& outer) {
   if (outer.from != inner.from * inner.size || outer.to != inner.to * inner.size) return false;
@@ -193,7 +184,7 @@ bool join(Axis& inner, Axis& outer) {
 
 }  // namespace
 
-void copy_block(const View& from, const View& to, Extents extents, int element_size, bool streams) {
+void copy_block(const View& from, const View& to, Extents extents, int element_size) {
   Axis inner{extents.length, from.position_stride, to.position_stride};
   Axis middle{extents.channels, from.channel_stride, to.channel_stride};
   Axis outer{extents.samples, from.sample_stride, to.sample_stride};
@@ -205,17 +196,6 @@ void copy_block(const View& from, const View& to, Extents extents, int element_s
   order(inner, middle);
   join(middle, outer);
   if (join(inner, middle)) exchange(middle, outer);
-  if (streams && inner.from == 1 && inner.to == 1 &&
-      inner.size * element_size >= kStreamedRunBytes) {
-    for (Index i = 0; i < outer.size; ++i) {
-      for (Index j = 0; j < middle.size; ++j) {
-        stream_run(from.data + (i * outer.from + j * middle.from) * element_size,
-                   to.data + (i * outer.to + j * middle.to) * element_size,
-                   inner.size * element_size);
-      }
-    }
-    return;
-  }
   switch (element_size) {
     case 1:
       return copy_axes<uint8_t>(from.data, to.data, inner, middle, outer);

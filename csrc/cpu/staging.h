@@ -9,8 +9,6 @@ struct Extents {
   Index samples, channels, length;
 };
 
-// If it `streams`, long runs are written past the caches.
-void copy_block(const View& from, const View& to, Extents extents, int element_size,
-                bool streams = false);
+void copy_block(const View& from, const View& to, Extents extents, int element_size);
 
 }  // namespace bn::cpu::BN_ISA

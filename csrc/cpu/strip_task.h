@@ -8,8 +8,7 @@ namespace bn::cpu::BN_ISA {
 template <class T, bool kBackward>
 class StripTask {
  public:
-  StripTask(const Problem& problem, const Plan& plan)
-      : problem_(problem), plan_(plan), cursor_(problem, plan) {}
+  explicit StripTask(const Job& job) : problem_(job.problem), plan_(job.plan), cursor_(job) {}
 
   // Strips are numbered through all groups.
   void begin(Index number) {

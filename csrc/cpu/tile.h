@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/coefficients.h"
+#include "cpu/kept_bits.h"
 #include "cpu/plan.h"
 
 namespace bn::cpu::BN_ISA {
@@ -17,6 +18,10 @@ struct Tile {
   bool one_flag_a_row;  // the mask has no columns
   bool streams;         // the output goes past the caches
   double negative_slope;
+  // Only the loops with dropout read these.
+  Activation activation;
+  KeptBits kept;
+  double dropout_scale;
 };
 
 // Columns are taken this many rows at a time, which share the loads of the sums and coefficients.
@@ -44,5 +49,8 @@ struct TileLoops {
 
 template <class T>
 TileLoops<T> select_loops(const Problem& problem, const Phase& phase, Layout layout);
+// The same for a phase that `drops`. Forward has no such loop for reducing.
+template <class T>
+TileLoops<T> select_dropout_loops(const Problem& problem, const Phase& phase, Layout layout);
 
 }  // namespace bn::cpu::BN_ISA

@@ -1,7 +1,9 @@
-// Runs the inner loops on one tile of a strip. It hides the layout: staging, folded rows, and which
+// Runs the inner loops on one tile of a strip. It hides the layout: staging, joined rows, and which
 // columns belong to which channel.
 #pragma once
 
+#include "core/dropout.h"
+#include "cpu/kernels.h"
 #include "cpu/staging.h"
 #include "cpu/storage.h"
 #include "cpu/tile.h"
@@ -16,33 +18,34 @@ using StripTotals = Totals<kColumnSlots>;
 template <class T>
 class TileCursor {
  public:
-  TileCursor(const Problem& problem, const Plan& plan)
-      : problem_(problem),
-        plan_(plan),
-        layout_(plan.layout),
-        channel_columns_(plan.layout == Layout::kSampleRows ? int(problem.length) : 1) {}
+  explicit TileCursor(const Job& job)
+      : problem_(job.problem),
+        plan_(job.plan),
+        kept_bits_(job.kept_bits),
+        layout_(plan_.layout),
+        channel_columns_(layout_ == Layout::kSampleRows ? int(problem_.length) : 1) {}
 
   // Starts a phase on a strip.
   void begin(const Phase& phase, Strip strip) {
     phase_ = &phase;
-    loops_ = select_loops<T>(problem_, phase, layout_);
+    loops_ = (phase.drops ? select_dropout_loops<T> : select_loops<T>)(problem_, phase, layout_);
     strip_ = strip;
-    folded_width_ = strip.size * channel_columns_ * phase.fold;
+    joined_width_ = strip.size * channel_columns_ * phase.join;
   }
 
   // Takes the first `count` coefficients of each channel, for the tiles that follow.
   void use(const TileCoefficients<T>& coefficients, int count) {
     coefficients_ = &coefficients;
     const bool is_bfloat16 = problem_.dtype == Dtype::kBFloat16;
-    if (folded_width_ == strip_.size && !is_bfloat16) return;
+    if (joined_width_ == strip_.size && !is_bfloat16) return;
     coefficients_ = &spread_;
     for (int k = 0; k < count; ++k) {
       T* columns = spread_[k];
       spread(coefficients[k], columns);
       if (!is_bfloat16) continue;
-      for (int j = 0; j < folded_width_; j += kLanes<T>)
+      for (int j = 0; j < joined_width_; j += kLanes<T>)
         store(columns + j, without_payload(load(columns + j)));
-      if (alternates()) reorder_columns<true>(columns, folded_width_);
+      if (alternates()) reorder_columns<true>(columns, joined_width_);
     }
   }
 
@@ -55,6 +58,7 @@ class TileCursor {
                 strip_.size, smaller(phase_->length, problem_.length - first_position_)};
     if (extents_.samples <= 0 || extents_.length <= 0) return false;
     describe_tile();
+    if (phase_->drops) describe_dropout();
     for (int operand = 0; operand < kOutput; ++operand) {
       if (is_staged(operand)) copy_block(home(operand), buffer(operand), extents_, size(operand));
     }
@@ -74,7 +78,7 @@ class TileCursor {
       head.rows = 1;
       head.width = smaller<Index>(head.width, 2 * kLanes<T>);
     } else {
-      head.rows = smaller<Index>(head.rows, larger(8, 4 * phase_->fold));
+      head.rows = smaller<Index>(head.rows, larger(8, 4 * phase_->join));
     }
     reduce(head, totals);
   }
@@ -87,9 +91,7 @@ class TileCursor {
  private:
   void write_back() {
     for (int operand = kOutput; operand < kOperandCount; ++operand) {
-      if (!is_staged(operand)) continue;
-      const bool streams = plan_.streams_output && operand == kOutput && phase_ == &plan_.apply;
-      copy_block(buffer(operand), home(operand), extents_, size(operand), streams);
+      if (is_staged(operand)) copy_block(buffer(operand), home(operand), extents_, size(operand));
     }
   }
 
@@ -134,18 +136,38 @@ class TileCursor {
       sample_bytes_[operand] = view.sample_stride * size(operand);
       tile_.ahead_bytes[operand] = is_home && operand != kMask ? ahead_bytes(operand) : 0;
     }
-    tile_.streams =
-        plan_.streams_output && phase_->has(kOutput) && !is_staged(kOutput) && can_stream();
+    tile_.streams = plan_.streams_output && phase_ == &plan_.apply && is_aligned_for_streaming();
   }
 
   // Planes find the whole cache lines of each run themselves. Columns need rows that start on one.
-  bool can_stream() const {
+  bool is_aligned_for_streaming() const {
     const auto start = reinterpret_cast<Index>(tile_.data[kOutput]);
-    if (layout_ == Layout::kPlanes) {
-      return start % size(kOutput) == 0 && tile_.width * size(kOutput) >= kStreamedRunBytes;
+    if (layout_ == Layout::kPlanes) return start % size(kOutput) == 0;
+    return (start | tile_.row_bytes[kOutput] * phase_->join) % kLineBytes == 0;
+  }
+
+  // Finds the open tile's bits, and stages them if the loops walk them in another order.
+  void describe_dropout() {
+    const bool by_position = layout_ == Layout::kPositionRows;
+    Numbering order = numbering(problem_);
+    const char* bits = kept_bits_;
+    Index first = order.of(first_sample_, strip_.first, first_position_);
+    if (plan_.transposes_kept_bits) {
+      const View packed = buffer(kInput);
+      const BitMatrices matrices =
+          by_position ? BitMatrices{extents_.samples, extents_.channels, extents_.length}
+                      : BitMatrices{extents_.samples, extents_.length, extents_.channels};
+      const Index row_stride = by_position ? order.channel_stride : order.position_stride;
+      transpose_bits(bits, first, order.sample_stride, row_stride, matrices, transposed_bits_);
+      order = {packed.sample_stride, packed.channel_stride, packed.position_stride};
+      bits = reinterpret_cast<const char*>(transposed_bits_);
+      first = 0;
     }
-    const Index sample = phase_->by_sample ? sample_bytes_[kOutput] : 0;
-    return (start | tile_.row_bytes[kOutput] * phase_->fold | sample) % kLineBytes == 0;
+    const Index row =
+        by_position && problem_.length > 1 ? order.position_stride : order.sample_stride;
+    tile_.kept = {bits, first, row, order.channel_stride};
+    tile_.activation = phase_->activation;
+    tile_.dropout_scale = problem_.dropout.scale;
   }
 
   // How far to prefetch: to the element that the loops reach kAheadBytes later.
@@ -168,12 +190,12 @@ class TileCursor {
     return ceil_div(ahead, inner) * (reducing ? channel : row);
   }
 
-  // Presents a tile as evenly spaced rows: sample by sample, or as its whole folded rows and then
+  // Presents a tile as evenly spaced rows: sample by sample, or as its whole joined rows and then
   // what is left as one shorter row.
   template <class Body>
   void for_each_part(const Tile& tile, Body body) const {
-    const int fold = phase_->fold;
-    if (fold == 1 && !phase_->by_sample) return body(tile);
+    const int join = phase_->join;
+    if (join == 1 && !phase_->by_sample) return body(tile);
     Tile part = tile;
     if (phase_->by_sample) {
       for (Index first = 0; first < tile.rows; first += extents_.length) {
@@ -182,25 +204,28 @@ class TileCursor {
         for (int operand = 0; operand < kOperandCount; ++operand) {
           part.data[operand] += sample_bytes_[operand];
         }
+        part.kept.first += part.rows * part.kept.row_stride;
       }
       return;
     }
-    part.rows = tile.rows / fold;
-    part.width = folded_width_;
-    for (Index& bytes : part.row_bytes) bytes *= fold;
+    part.rows = tile.rows / join;
+    part.width = joined_width_;
+    for (Index& bytes : part.row_bytes) bytes *= join;
+    part.kept.row_stride *= join;
     body(part);
-    part.width = tile.rows % fold * tile.width;
+    part.width = tile.rows % join * tile.width;
     if (part.width == 0) return;
     for (int operand = 0; operand < kOperandCount; ++operand) {
       part.data[operand] += part.rows * part.row_bytes[operand];
     }
+    part.kept.first += part.rows * part.kept.row_stride;
     part.rows = 1;
     body(part);
   }
 
   void reduce(const Tile& tile, StripTotals& totals) {
     const bool counts = problem_.masked() && !problem_.backward;
-    const size_t bytes = round_up(folded_width_, 2 * kLanes<T>) * sizeof(T);
+    const size_t bytes = round_up(joined_width_, 2 * kLanes<T>) * sizeof(T);
     if (counts) memset(sums_.count, 0, bytes);
     memset(sums_.terms, 0, bytes);
     memset(sums_.products, 0, bytes);
@@ -227,18 +252,18 @@ class TileCursor {
           store(columns + i * run + j, broadcast(channels[i]));
       }
     }
-    for (int filled = width; filled < folded_width_; filled *= 2) {
-      memcpy(columns + filled, columns, smaller(filled, folded_width_ - filled) * sizeof(T));
+    for (int filled = width; filled < joined_width_; filled *= 2) {
+      memcpy(columns + filled, columns, smaller(filled, joined_width_ - filled) * sizeof(T));
     }
   }
 
   // Adds up the columns of each channel in double, where so many terms cannot overflow.
   void gather(T* columns, double* channels) {
-    if (alternates()) reorder_columns<false>(columns, folded_width_);
+    if (alternates()) reorder_columns<false>(columns, joined_width_);
     const int size = strip_.size, run = channel_columns_, width = size * run;
     double* wide = run == 1 ? channels : wide_;
-    for (int j = 0, count = folded_width_; j < count; ++j) wide[j] = columns[j];
-    for (int copies = phase_->fold; copies > 1; copies -= copies / 2) {
+    for (int j = 0, count = joined_width_; j < count; ++j) wide[j] = columns[j];
+    for (int copies = phase_->join; copies > 1; copies -= copies / 2) {
       const double* upper = wide + (copies - copies / 2) * width;
       for (int j = 0; j < copies / 2 * width; ++j) wide[j] += upper[j];
     }
@@ -261,24 +286,26 @@ class TileCursor {
 
   const Problem& problem_;
   const Plan& plan_;
+  const char* const kept_bits_;
   const Layout layout_;
   const int channel_columns_;
 
   const Phase* phase_;
   TileLoops<T> loops_;
   Strip strip_;
-  int folded_width_;
+  int joined_width_;
   const TileCoefficients<T>* coefficients_;
 
   Index first_sample_, first_position_;
   Extents extents_;
-  Tile tile_;
+  Tile tile_{};
   Index sample_bytes_[kOperandCount];
 
   alignas(64) TileCoefficients<T> spread_;
   alignas(64) TileSums<T> sums_;
   alignas(64) double wide_[kColumnSlots];
   alignas(64) char buffers_[kOperandCount][kStagingBytes];
+  uint32_t transposed_bits_[kTransposedBits / 32 + kBitsSlackBytes / 4];
 };
 
 }  // namespace bn::cpu::BN_ISA

@@ -30,9 +30,6 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
-// In a shorter run, too few of the cache lines are whole to repay streaming them.
-constexpr Index kStreamedRunBytes = 384;
-
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 

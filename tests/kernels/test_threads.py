@@ -37,6 +37,34 @@ def test_the_thread_count_changes_no_bit(cpu, set_threads, shape, layout):
         assert_identical(found[-1], found[0])
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_thread_count_changes_no_bit_under_dropout(cpu, set_threads, shape, layout):
+    input, gradient = (LAYOUTS[layout](torch.randn(shape)) for _ in range(2))
+    call = Call(activation="relu", training=True, dropout=0.3, dropout_key=torch.tensor([5, 7]))
+    arguments, needed = (input, None, None, None, call), (True, True, True, False)
+    found = []
+    for threads in (1, 3, 16):
+        set_threads(threads)
+        output, statistics = _kernels.module.forward(*arguments)
+        gradients = _kernels.module.backward(
+            *arguments, statistics, gradient, needed, input.dtype, None
+        )
+        found.append([output, statistics, *gradients[:3]])
+        assert all(map(torch.equal, found[-1], found[0]))
+
+
+@pytest.mark.parametrize("shape", [(2100, 2050), (700, 700, 9)])
+def test_threads_share_the_wide_rows_of_an_evaluation(cpu, set_threads, shape):
+    layer, input = randomized(bn_ext.BatchNorm1d(shape[1])).eval(), torch.randn(shape)
+    found = []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        with on_kernels(1), torch.no_grad():
+            found.append(layer(input))
+        assert found[-1].equal(found[0])
+
+
 def test_calls_from_several_python_threads(path):
     shapes = [(20, 5), (300, 40), (6, 9, 200), (3000, 3)] + [(2000, 64)] * path.is_cpu
     jobs = [
