@@ -33,24 +33,16 @@ TileLoops<Compute<S>> loops_in_direction(const Phase& phase, Layout layout) {
   });
 }
 
-template <class S>
-TileLoops<Compute<S>> loops_for(const Problem& problem, const Phase& phase, Layout layout) {
-  return problem.backward ? loops_in_direction<S, true>(phase, layout)
-                          : loops_in_direction<S, false>(phase, layout);
-}
-
 }  // namespace
 
-template <>
-TileLoops<float> select_loops(const Problem& problem, const Phase& phase, Layout layout) {
-  if (problem.dtype == Dtype::kFloat16) return loops_for<Float16>(problem, phase, layout);
-  if (problem.dtype == Dtype::kBFloat16) return loops_for<BFloat16>(problem, phase, layout);
-  return loops_for<float>(problem, phase, layout);
+template <class T>
+TileLoops<T> select_loops(const Problem& problem, const Phase& phase, Layout layout) {
+  return with_storage_and_direction<T>(problem, [&](auto type, auto backward) {
+    return loops_in_direction<decltype(type), backward>(phase, layout);
+  });
 }
 
-template <>
-TileLoops<double> select_loops(const Problem& problem, const Phase& phase, Layout layout) {
-  return loops_for<double>(problem, phase, layout);
-}
+template TileLoops<float> select_loops(const Problem&, const Phase&, Layout);
+template TileLoops<double> select_loops(const Problem&, const Phase&, Layout);
 
 }  // namespace bn::cpu::BN_ISA

@@ -150,5 +150,18 @@ void apply_planes(const Tile& tile, const TileCoefficients<T>& coefficients) {
   }
 }
 
+// Calls body(storage type, whether backward) for a problem that is computed in T.
+template <class T, class Body>
+TileLoops<T> with_storage_and_direction(const Problem& problem, Body body) {
+  const auto in_direction = [&](auto type) {
+    return problem.backward ? body(type, std::true_type{}) : body(type, std::false_type{});
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (problem.dtype == Dtype::kFloat16) return in_direction(Float16{});
+    if (problem.dtype == Dtype::kBFloat16) return in_direction(BFloat16{});
+  }
+  return in_direction(T{});
+}
+
 }  // namespace
 }  // namespace bn::cpu::BN_ISA

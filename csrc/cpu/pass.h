@@ -183,11 +183,17 @@ class Pass {
   BN_INLINE Activation activation() const { return kAsksActivation ? activation_ : kActivation; }
 
   BN_INLINE Values after_dropout(Index row, Index column, const Values& values) const {
-    const auto bits =
-        Integer<T>(read_bits(kept_.data, kept_.first + row * kept_.row_stride + column));
+    // If a vector has one or two bytes of bits, all those of a row start at the same bit of a byte.
+    // The lanes can then do the shifting, once a row.
+    constexpr bool kShiftsLanes = kLanes<S> == 8 || kLanes<S> == 16;
+    const Index first = kept_.first + row * kept_.row_stride;
+    const Integer<T> bits =
+        kShiftsLanes ? load_raw<Integer<T>>(kept_.data + (first >> 3) + (column >> 3), Whole{})
+                     : read_bits(kept_.data, first + column);
+    const int shift = kShiftsLanes ? first & 7 : 0;
     return each([&](int i) BN_LAMBDA_INLINE {
-      const Integers<T> own_bit = (Integers<T>{} + 1) << elements_of<S>(i);
-      return drop(values[i], (own_bit & bits) != 0, dropout_scale_);
+      const Integers<T> own_bit = (Integers<T>{} + 1) << elements_of<S>(i) << shift;
+      return drop(values[i], (own_bit & bits) == own_bit, dropout_scale_);
     });
   }
 

@@ -193,6 +193,8 @@ class Tiler {
       return row_stride(output) == width && has_evenly_spaced_rows(output) &&
              rows() * width * size >= kStreamedRunBytes;
     }
+    // Streaming cuts a plane at its cache lines, and dropout needs whole vectors from its start.
+    if (apply.drops) return false;
     // A run goes on in the next channel if planes are whole, or in the next tile if one is alone.
     const bool is_unbroken = strip_channels == 1 ||
                              (apply.length_tiles == 1 && output.channel_stride == problem_.length);

@@ -271,9 +271,9 @@ def test_empty_input(any_target, shape):
     assert_follows_philox(input, new_key(input.device), 0.5)
 
 
-@pytest.mark.parametrize("shape", [(100_000, 96), (96, 10, 10_001)])
+@pytest.mark.parametrize("shape", [(100_000, 96), (40, 25, 10_001)])
 def test_an_output_too_large_for_the_cache(cpu, shape):
-    """It is written with other instructions, and its planes in other pieces."""
+    """Columns are then streamed. Planes must not be, since these start anywhere in a line."""
     key, bias = new_key(), torch.ones(shape[1])
     call = Call(training=True, dropout=0.5, dropout_key=key)
     output, _ = forward(torch.zeros(shape), call, bias=bias)

@@ -65,6 +65,23 @@ def test_threads_share_the_wide_rows_of_an_evaluation(cpu, set_threads, shape):
         assert found[-1].equal(found[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "training"), [((2, 3, 20_001), True), ((4, 100, 273), False)])
+def test_threads_stream_long_runs_of_planes(cpu, set_threads, shape, training, dtype):
+    """Repeats of a piece, which outgrow the cache, have that piece's results."""
+    set_threads(2)
+    piece, gradient = torch.randn(2, *shape).to(dtype)
+    repeats = (48 << 20) // piece.nbytes, 1, 1
+    layer = randomized(bn_ext.BatchNorm1d(shape[1], activation="silu")).train(training)
+    with on_kernels(4):
+        expected = step_bits(layer, piece, gradient)
+        found = step_bits(layer, piece.repeat(repeats), gradient.repeat(repeats))
+    for whole, own in zip(found[:2], expected[:2], strict=True):
+        pieces = whole.view(-1, *shape)
+        assert (pieces == pieces[0]).all()
+        torch.testing.assert_close(pieces[0], own)
+
+
 def test_calls_from_several_python_threads(path):
     shapes = [(20, 5), (300, 40), (6, 9, 200), (3000, 3)] + [(2000, 64)] * path.is_cpu
     jobs = [
