@@ -94,7 +94,7 @@ void merge_slabs(const Job& job, Range channels) {
   });
 }
 
-int64_t run_epilogue(const Problem& problem, Range channels) {
+BN_FLATTEN int64_t run_epilogue(const Problem& problem, Range channels) {
   return with_pass(problem, [&](auto type, auto backward) {
     const int64_t before = read_counter(problem.running);
     int64_t after = before;

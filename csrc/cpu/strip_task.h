@@ -3,6 +3,10 @@
 
 #include "cpu/tile_cursor.h"
 
+// For callers of shared code. Its lambdas must be inlined too, or a copy with wide instructions
+// would lie outside this instruction set's namespace.
+#define BN_FLATTEN __attribute__((flatten))
+
 namespace bn::cpu::BN_ISA {
 
 template <class T, bool kBackward>
@@ -11,7 +15,7 @@ class StripTask {
   explicit StripTask(const Job& job) : problem_(job.problem), plan_(job.plan), cursor_(job) {}
 
   // Strips are numbered through all groups.
-  void begin(Index number) {
+  BN_FLATTEN void begin(Index number) {
     const Index first = number % plan_.strips * plan_.strip_channels;
     strip_ = {number / plan_.strips, first,
               int(smaller<Index>(plan_.strip_channels, problem_.channels - first))};
@@ -33,7 +37,7 @@ class StripTask {
                    {strip_.group * plan_.slabs + slab, strip_.first, strip_.size}, slab_totals_);
   }
 
-  void compute_coefficients(bool stores) {
+  BN_FLATTEN void compute_coefficients(bool stores) {
     if constexpr (kBackward) {
       backward_coefficients(problem_, strip_, stores, statistics_, totals_, coefficients_);
     } else {
