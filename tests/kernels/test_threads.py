@@ -37,6 +37,51 @@ def test_the_thread_count_changes_no_bit(cpu, set_threads, shape, layout):
         assert_identical(found[-1], found[0])
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_thread_count_changes_no_bit_under_dropout(cpu, set_threads, shape, layout):
+    input, gradient = (LAYOUTS[layout](torch.randn(shape)) for _ in range(2))
+    call = Call(activation="relu", training=True, dropout=0.3, dropout_key=torch.tensor([5, 7]))
+    arguments, needed = (input, None, None, None, call), (True, True, True, False)
+    found = []
+    for threads in (1, 3, 16):
+        set_threads(threads)
+        output, statistics = _kernels.module.forward(*arguments)
+        gradients = _kernels.module.backward(
+            *arguments, statistics, gradient, needed, input.dtype, None
+        )
+        found.append([output, statistics, *gradients[:3]])
+        assert all(map(torch.equal, found[-1], found[0]))
+
+
+@pytest.mark.parametrize("shape", [(2100, 2050), (700, 700, 9)])
+def test_threads_share_the_wide_rows_of_an_evaluation(cpu, set_threads, shape):
+    layer, input = randomized(bn_ext.BatchNorm1d(shape[1])).eval(), torch.randn(shape)
+    found = []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        with on_kernels(1), torch.no_grad():
+            found.append(layer(input))
+        assert found[-1].equal(found[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "training"), [((2, 3, 20_001), True), ((4, 100, 273), False)])
+def test_threads_stream_long_runs_of_planes(cpu, set_threads, shape, training, dtype):
+    """Repeats of a piece, which outgrow the cache, have that piece's results."""
+    set_threads(2)
+    piece, gradient = torch.randn(2, *shape).to(dtype)
+    repeats = (48 << 20) // piece.nbytes, 1, 1
+    layer = randomized(bn_ext.BatchNorm1d(shape[1], activation="silu")).train(training)
+    with on_kernels(4):
+        expected = step_bits(layer, piece, gradient)
+        found = step_bits(layer, piece.repeat(repeats), gradient.repeat(repeats))
+    for whole, own in zip(found[:2], expected[:2], strict=True):
+        pieces = whole.view(-1, *shape)
+        assert (pieces == pieces[0]).all()
+        torch.testing.assert_close(pieces[0], own)
+
+
 def test_calls_from_several_python_threads(path):
     shapes = [(20, 5), (300, 40), (6, 9, 200), (3000, 3)] + [(2000, 64)] * path.is_cpu
     jobs = [
