@@ -11,10 +11,11 @@ from bn_ext._convert.sequential import Sequential
 new_converted.__module__ = Placeholder.__module__ = Sequential.__module__ = __name__
 
 # Those of releases 0.1.0 and 0.2.0 name modules that are gone.
-for _module, _names in {
+_OLD_NAMES: dict[str, dict[str, object]] = {
     "bn_ext.conversion": {"FoldedActivation": Placeholder},
     "bn_ext.adapters.classes": {"new_converted": new_converted},
     "bn_ext.adapters.sequential": {"Sequential": Sequential},
-}.items():
+}
+for _module, _names in _OLD_NAMES.items():
     sys.modules[_module] = types.ModuleType(_module)
     vars(sys.modules[_module]).update(_names)

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 from bn_ext._dispatch.entry import normalize
 from bn_ext._dispatch.route import route
 from bn_ext._ops.autograd import BatchNormKernels
-from bn_ext._spec.call import Call, as_field, check_options, takes_options
+from bn_ext._spec.call import OPTIONS, Call, as_field, check_options, new_call, takes_options
 from bn_ext._torch import compiler
 
 
@@ -70,8 +70,8 @@ def batch_norm(
         )
     if training and momentum is None and num_batches_tracked is None and running_mean is not None:
         raise TypeError("momentum=None needs num_batches_tracked")
-    call = Call(
-        **options,
+    call = new_call(
+        (OPTIONS | options).values(),
         running_mean=running_mean,
         running_var=running_var,
         num_batches_tracked=num_batches_tracked,

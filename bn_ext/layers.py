@@ -16,7 +16,8 @@ from bn_ext._module.statistics import WideStatistics
 from bn_ext._module.tracing import as_graph_node
 from bn_ext._ops.autograd import differentiate
 from bn_ext._spec.activations import Fused
-from bn_ext._spec.call import Call, check_options, takes_options
+from bn_ext._spec.call import Call, check_options, new_call, takes_options
+from bn_ext._torch import compiler, modes
 from bn_ext._torch.modules import StockBatchNorm
 
 
@@ -104,6 +105,8 @@ class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
             )
             if output is not None:
                 return output
+        if modes.is_exporting() and not is_dynamo_compiling() and type(self) in STOCK_CLASSES:
+            compiler.export_module_as(STOCK_CLASSES[type(self)])
         call = self._call(mask, lengths, fused, dropout)
         return normalize(input, self.weight, self.bias, residual, call, group)
 
@@ -112,8 +115,8 @@ class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
         # In stock's order, which becomes that of an exported graph's inputs.
         counter = self.num_batches_tracked if trains else None
         mean, var = self.running_mean, self.running_var
-        return Call(  # type: ignore[misc]
-            *self._options_in_force(fused, dropout),
+        return new_call(
+            self._options_in_force(fused, dropout),
             running_mean=mean,
             running_var=var,
             num_batches_tracked=counter,

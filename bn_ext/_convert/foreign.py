@@ -15,7 +15,7 @@ from bn_ext._dispatch import entry
 from bn_ext._module.options import WithOptions, watched
 from bn_ext._module.tracing import as_graph_node
 from bn_ext._spec.activations import Fused, activate
-from bn_ext._spec.call import Call
+from bn_ext._spec.call import Call, new_call
 
 
 def own_activation(layer: Any) -> Fused | None:
@@ -94,7 +94,7 @@ class FrozenNorm(WithOptions):
     ) -> Tensor:
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
         options = self._options_in_force(fused, dropout)
-        call = Call(*options, running_mean=mean, running_var=var, eps=self._eps())  # type: ignore[misc]
+        call = new_call(options, running_mean=mean, running_var=var, eps=self._eps())
         _, ranks, is_product = self._frozen_form
         fits = call.channel_dim != 1 or (x.dim() in ranks and x.shape[1] == len(weight))  # type: ignore[operator]
         if fits and x.dtype == weight.dtype:

@@ -71,7 +71,7 @@ def _run(
 ) -> Tensor:
     """Runs the call on the kernels, unless there is a `reason` not to or they refuse it."""
     if reason is None:
-        arguments = *operands, call._replace(update=False) if is_repeat else call
+        arguments: Any = *operands, call._replace(update=False) if is_repeat else call
         try:
             if group is not None:
                 return differentiate(*arguments, SyncEngine(group))

@@ -88,10 +88,10 @@ def _normalize(
     dtype = torch.promote_types(x.dtype, torch.float32)
     _, mean, var = statistics[0]
     center = mean.to(dtype)
-    running = (None, None) if call.training else ((mean - center).to(dtype), var.to(dtype))
+    rest, var = (None if call.training else each.to(dtype) for each in (mean - center, var))
     weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
     centered = x - center.view(-1, *[1] * (x.dim() - 2))
-    return F.batch_norm(centered, *running, weight, bias, call.training, 0.0, call.eps)
+    return F.batch_norm(centered, rest, var, weight, bias, call.training, 0.0, call.eps)
 
 
 def _dropout_factors(input: Tensor, call: Call) -> Tensor:

@@ -53,6 +53,6 @@ def apply_gradients(
     *saved: Any,
 ) -> list[Tensor]:
     """The `needed` gradients. With `sums`, either the parameters' or the others', but not both."""
-    arguments = *saved, statistics, grad_output, needed, bias_dtype, sums, input_is_output
+    arguments: Any = *saved, statistics, grad_output, needed, bias_dtype, sums, input_is_output
     found = _kernels.module.backward(*arguments)
     return [each for each in found if each is not None]

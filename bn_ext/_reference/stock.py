@@ -49,10 +49,10 @@ def arguments_of(
 
 
 def _operator(x: Tensor, mean: Any, var: Any, weight: Any, bias: Any, *rest: Any) -> Tensor:
-    training, _, eps = rest
+    training, momentum, eps = rest
     # Frozen norms may have an eps of 0, which the function of torch 2.11 refuses.
     if not training and eps == 0:
-        return torch.batch_norm(x, weight, bias, mean, var, *rest, torch.backends.cudnn.enabled)
+        return torch.batch_norm(x, weight, bias, mean, var, False, momentum, 0.0, False)
     return F.batch_norm(x, mean, var, weight, bias, *rest)
 
 

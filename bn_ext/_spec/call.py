@@ -6,7 +6,7 @@ schemas all follow from `Call`. csrc/binding/call.h lists the same fields, which
 
 import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,15 @@ OPTIONS: dict[str, Any] = {
 }
 # The fields that an update may write.
 BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "pool")
+_AFTER_OPTIONS = {name: Call._field_defaults[name] for name in Call._fields[len(OPTIONS) :]}
+
+
+def new_call(options: Iterable[Any], **fields: Any) -> Call:
+    """`Call(*options, **fields)` for code that Dynamo traces.
+
+    torch.compiler.precompile cannot store a guard on a named tuple's constructor.
+    """
+    return tuple.__new__(Call, (*options, *(_AFTER_OPTIONS | fields).values()))
 
 
 def check_options(options: dict[str, Any]) -> None:

@@ -72,3 +72,11 @@ def rewrite_before_autograd(targets: tuple[Any, ...], rewrite: Callable[[Node], 
     node_of = find("torch._inductor.pattern_matcher:Match.output_node")
     for target in () if INDUCTOR_FUSION.missing else targets:
         register(any_call_of(target), pass_dict=patterns)(lambda match, *_: rewrite(node_of(match)))
+
+
+def export_module_as(kind: type) -> None:
+    """Has torch.export note `kind` as the class of the running module. Quantizers match on that."""
+    tracer = getattr(torch.fx.experimental.proxy_tensor.get_proxy_mode(), "tracer", None)
+    if stack := getattr(tracer, "module_stack", None):
+        innermost = next(reversed(stack))
+        stack[innermost] = stack[innermost][0], kind

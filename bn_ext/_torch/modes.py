@@ -30,7 +30,7 @@ without_transforms = TRANSFORMS.find("torch._C:_DisableFuncTorch", contextlib.nu
 
 # In torch 2.11 the public function also says yes under torch.compile.
 is_exporting = (
-    (lambda: torch.compiler._is_exporting_flag)
+    (lambda: torch.compiler._is_exporting_flag)  # type: ignore[attr-defined]
     if torch.__version__ < "2.12.0.dev0"
     else torch.compiler.is_exporting
 )
