@@ -50,7 +50,7 @@ def compile_graph(
 
 
 def _warn_of_sharded_norms() -> None:
-    """Dynamo runs a stock norm that FSDP2 shards by itself outside of every graph."""
+    """Warns if FSDP2 has sharded a stock norm by itself, which Dynamo runs outside every graph."""
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     for kind in [] if sharded is None else sharded.__subclasses__():
         if issubclass(kind, StockBatchNorm) and not issubclass(kind, WithOptions):

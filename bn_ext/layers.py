@@ -95,7 +95,7 @@ class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
         fused: Fused | None = None,
         dropout: float | None = None,
     ) -> Tensor:
-        """`fused` and `dropout` are for this call alone, from the module that holds the layer."""
+        """`forward`, with a container's `fused` activation and `dropout` for this call alone."""
         self._check_input_dim(input)
         group = self._group() if self._may_synchronize else None
         # The first step of `route`, taken here because reading a layer is slow in Python.

@@ -43,7 +43,7 @@ def _normalize_and_activate(layer: Any, x: Tensor, **extras: Any) -> Tensor:
 
 
 class NormThenActivation(nn.Module):
-    """For timm's BatchNormAct2d and SyncBatchNormAct. Their converted class has our layer below."""
+    """The forward of timm's BatchNormAct2d and SyncBatchNormAct, on top of one of our layers."""
 
     _traced_method = "_normalize_and_activate"
     _normalize_and_activate = _normalize_and_activate
@@ -62,7 +62,7 @@ class NormThenActivation(nn.Module):
 
 
 class FrozenNorm(WithOptions):
-    """For a frozen class, which keeps its weight, bias and statistics in buffers."""
+    """The forward of a frozen class, which keeps its weight, bias and statistics in buffers."""
 
     _traced_method = "_normalize"
     # What `frozen.examine` found, as a plain tuple for the sake of pickles.
@@ -118,7 +118,7 @@ class FrozenNorm(WithOptions):
 
 
 class FrozenNormThenActivation(FrozenNorm):
-    """For timm's FrozenBatchNormAct2d."""
+    """The forward of timm's FrozenBatchNormAct2d."""
 
     _traced_method = "_normalize_and_activate"
     _normalize_and_activate = _normalize_and_activate

@@ -61,7 +61,7 @@ _normalize_outside_graphs = compiler.outside_compiled_graphs(_normalize_eagerly)
 
 
 def _route_and_follow(*given: Any) -> Tensor:
-    """Inside `save_memory`, the output gets a recipe."""
+    """Routes the call. Inside `save_memory`, its output also gets a recipe."""
     if (saving_memory := recorder.current()) is not None:
         return saving_memory.run_norm(route, *given)
     return route(*given)
@@ -72,14 +72,18 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
     Whether a dropout can be fused may differ between the two passes of a checkpoint.
     """
-    is_like_an_output = (
+    if not (training and 0 < p <= 1 and _is_like_an_output(input)):
+        return F.dropout(input, p, training, inplace)
+    output = _route_and_follow(input, None, None, None, dropout_alone(input, float(p)), None)
+    return input.copy_(output) if inplace else output
+
+
+def _is_like_an_output(input: Tensor) -> bool:
+    """Whether the kernels could have made this tensor, in this layout."""
+    return (
         obstacle(input) is None
         and input.dtype in DTYPES
         and input.dim() >= 2
         and input.shape[1] > 0
         and (input.is_contiguous() or keeps_channels_last(input, 1))
     )
-    if not (training and 0 < p <= 1 and is_like_an_output):
-        return F.dropout(input, p, training, inplace)
-    output = _route_and_follow(input, None, None, None, dropout_alone(input, float(p)), None)
-    return input.copy_(output) if inplace else output

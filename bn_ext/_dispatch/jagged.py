@@ -19,7 +19,7 @@ def run_on_values(
     call: Call,
     group: Any,
 ) -> Tensor:
-    """`run` normalizes dense input. The output shares the input's offsets."""
+    """Normalizes jagged input with `run`, which takes dense input. The offsets stay the same."""
     ragged_dim = tensors.ragged_dim(input)
     is_transposed = (ragged_dim, call.channel_dim, input.dim()) == (2, 1, 3)
     if (ragged_dim, call.channel_dim) != (1, -1) and not is_transposed:

@@ -45,7 +45,7 @@ def route(
         if output is not None:
             return output
 
-    if torch.jit.is_tracing():
+    if modes.is_jit_tracing is not None and modes.is_jit_tracing():
         raise RuntimeError("bn_ext does not support TorchScript. Call bn_ext.revert(model) first.")
     reason = obstacle(*operands, *call)
     if reason is None and group is not None and modes.is_mode_tracing():
@@ -97,7 +97,7 @@ def _needs_gradient(*operands: Tensor | None) -> bool:
 def _refuse_inference_tensors(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, call: Call
 ) -> None:
-    """Autograd refuses to save them too, but only after forward has updated the buffers."""
+    """Raises for an inference tensor to be saved. Autograd would too, but after the update."""
     saved = input, weight, call.mask, call.lengths, residual if call.activation else None
     if _needs_gradient(input, weight, bias, residual) and any(
         isinstance(each, Tensor) and each.is_inference() for each in saved

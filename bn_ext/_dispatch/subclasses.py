@@ -47,7 +47,7 @@ def run_unwrapped(
     call: Call,
     group: Any,
 ) -> Tensor:
-    """`run` normalizes plain tensors."""
+    """Normalizes a subclass with `run`, which takes plain tensors."""
     kind, residual = type(input), _plain(residual)
     call = call._replace(mask=_plain(call.mask), lengths=_plain(call.lengths))
     # A Parameter's is the function that turns the protocol off.

@@ -29,7 +29,7 @@ def record(
     call: Call,
     group: Any,
 ) -> Tensor:
-    """A synchronized call must have passed `can_synchronize`."""
+    """Adds the call to the graph. If it is synchronized, `can_synchronize` must allow that."""
     # The compiler's own passes know stock's evaluation, and may fold it into a weight.
     if (not call.training and is_plain(residual, call)) or not _can_record(type(input)):
         return reference.run(input, weight, bias, residual, call)

@@ -25,8 +25,7 @@ def connect(module: Any) -> None:
                 f"and Python's are {expected}. Build it again."
             )
     alarms = [modes.dispatch_mode_count, modes.has_function_mode, modes.is_transforming]
-    # From torch 2.16 on nothing traces, and asking would only cost time.
-    alarms += [torch.jit.is_tracing] if hasattr(torch.jit, "trace") else []
+    alarms += filter(None, [modes.is_jit_tracing])
     module.connect(
         call_type=Call,
         checked_gpus=devices.checked_gpus,

@@ -20,7 +20,10 @@ from bn_ext._torch import autograd, modes
 
 
 class BatchNormKernels(torch.autograd.Function):
-    """It saves the same tensors with every engine, since a checkpoint's passes may use two."""
+    """A norm on the kernels.
+
+    It saves the same tensors with every engine, since a checkpoint's passes may use two.
+    """
 
     @staticmethod
     def forward(

@@ -81,7 +81,7 @@ def _forward(*operands: Any, call: Call, statistics: Tensor, group: Any) -> Tens
 def _normalize(
     weight: Any, bias: Any, call: Call, statistics: Tensor, group: Any, x: Tensor
 ) -> Tensor:
-    """On stock's operator where that is as accurate, since its derivatives are much faster."""
+    """Normalizes `x` as forward did: on stock's faster operator, where that is as accurate."""
     has_many_values = x.numel() > 2 * x.shape[1]
     if group is not None or not (has_stock_statistics(call) and has_many_values and call.eps > 0):
         return formula.normalize(x, weight, bias, call, recorded=statistics, group=group)

@@ -29,7 +29,7 @@ def normalize(
     recorded: Tensor | None = None,
     group: Any = None,
 ) -> Tensor:
-    """`x` has its channels in dimension 1, and zeros for padding.
+    """Normalizes `x`, which has its channels in dimension 1, and zeros for padding.
 
     `recorded` holds the statistics of an earlier forward, to stand in for the running ones.
     """

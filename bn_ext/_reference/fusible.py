@@ -16,7 +16,7 @@ from bn_ext._spec.call import Call
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, call: Call, update_flag: Tensor | None
 ) -> Tensor:
-    """`x` has its channels in dimension 1. A false `update_flag` leaves the buffers alone."""
+    """Normalizes `x` along dimension 1, and updates the buffers unless `update_flag` is false."""
     y, batch_mean, batch_var = _Normalize.apply(x, weight, bias, call.eps)
     if not call.update:
         return y

@@ -20,7 +20,7 @@ def run(
     group: Any = None,
     is_repeat: bool = False,
 ) -> Tensor:
-    """`is_repeat` marks the second pass of a checkpoint, which must not update again."""
+    """The call's output. `is_repeat` marks a checkpoint's second pass, which must not update."""
     checks.check_extras(input, residual, call)
     checks.check_length_range(input, call)
     given: dict[str, Any] = {"weight": weight, "bias": bias, "call": call, "is_repeat": is_repeat}

@@ -20,7 +20,7 @@ def can_express(call: Call) -> bool:
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, call: Call, is_repeat: bool = False
 ) -> Tensor:
-    """`x` has its channels in dimension 1. A repeat runs the same operators, to no effect."""
+    """Normalizes `x` along dimension 1. A repeat runs the same operators, and updates nothing."""
     counter = call.num_batches_tracked if call.training and call.update else None
     step = 0 if is_repeat else 1
     # An exported graph must have stock's order. Otherwise a call that raises should not count.

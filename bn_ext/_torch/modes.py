@@ -34,6 +34,8 @@ is_exporting = (
     if torch.__version__ < "2.12.0.dev0"
     else torch.compiler.is_exporting
 )
+# Only an older torch has TorchScript, and so a tracer to ask about.
+is_jit_tracing = torch.jit.is_tracing if hasattr(torch.jit, "trace") else None
 
 
 class TransparentMode(TorchFunctionMode):
