@@ -1,61 +1,62 @@
-"""Draws the JSON of `layer` or `memory`: `python -m benchmarks.chart results.json chart.png`."""
+"""Draws the JSON of `dropout` or `memory`: `python -m benchmarks.chart results.json chart.png`."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .operations import OPERATIONS
+_SPEED, _PEAK = "training step, times as fast as stock", "peak memory, as a share of stock's"
+_BLUE, _LIGHT_BLUE, _GREY, _LIGHT_GREY = "#2a6fbb", "#8fbce6", "#777777", "#c4c4c4"
+# For each suite its contenders: the label, the colour, and the columns of its speed and its peak.
+_CHARTS: dict[str, list[tuple[str, str, dict[str, str]]]] = {
+    "dropout": [
+        ("bn_ext", _BLUE, {_SPEED: "ours x", _PEAK: "ours peak / stock"}),
+        ("bn_ext with save_memory()", _LIGHT_BLUE, {_PEAK: "save_memory peak / stock"}),
+        ("stock under Inductor", _LIGHT_GREY, {_SPEED: "Inductor x"}),
+    ],
+    "memory": [
+        (label, colour, {_SPEED: f"{key} x", _PEAK: f"{key} peak / stock"})
+        for label, colour, key in (
+            ("bn_ext with save_memory()", _BLUE, "convert"),
+            ("checkpointing", _GREY, "checkpoint"),
+            ("selective checkpointing", _LIGHT_GREY, "selective"),
+        )
+    ],
+}
 
-_TITLES = {"forward": "training forward", "step": "training step", "evaluation": "evaluation"}
+
+def _draw_panel(axes: Axes, title: str, results: dict[str, Any]) -> None:
+    rows = results["rows"]
+    contenders = [each for each in _CHARTS[results["run"]["suite"]] if title in each[2]]
+    height = 0.8 / len(contenders)
+    for index, (label, colour, columns) in enumerate(contenders):
+        places = [place - 0.4 + (index + 0.5) * height for place in range(len(rows))]
+        values = [row[columns[title]] for row in rows]
+        bars = axes.barh(places, values, height, color=colour, label=label)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axes.set_title(title, fontsize=10)
+    axes.margins(x=0.1, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    (_draw_memory if "stock held MB" in results["rows"][0] else _draw_speed)(results, path)
-
-
-def _draw_memory(results: dict[str, Any], path: Path) -> None:
-    rows = results["rows"]
-    figure = Figure(figsize=(7.5, 0.9 + 0.22 * len(rows)), layout="constrained")
+    run = results["run"]
+    figure = Figure(figsize=(8.5, 1.3 + 0.42 * len(results["rows"])), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    titles = {"held": "held between forward and backward", "peak": "peak of a step"}
-    for axes, (measure, title) in zip(panels, titles.items(), strict=True):
-        names, shares = zip(
-            *((row["name"], row[f"ours {measure} / stock"]) for row in rows), strict=True
-        )
-        axes.barh(names, 1, color="#e6e6e6")
-        axes.bar_label(axes.barh(names, shares, color="#7fb2e5"), fmt="%.2f", padding=3, fontsize=8)
-        axes.set(xlim=(0, 1.05), xlabel="share of stock's")
-        axes.set_title(title, fontsize=10)
-        axes.margins(y=0.02)
+    legend = {}
+    for axes, title in zip(panels, (_SPEED, _PEAK), strict=True):
+        _draw_panel(axes, title, results)
+        legend |= {each.get_label(): each for each in axes.containers}
     panels[0].invert_yaxis()
-    figure.savefig(path, dpi=100)
-
-
-def _draw_speed(results: dict[str, Any], path: Path) -> None:
-    rows, run = results["rows"], results["run"]
-    figure = Figure(figsize=(11, 1.6 + 0.27 * len(rows)), layout="constrained")
-    labels = [f"{row['name']}  {row['shape'].split()[0]}" for row in rows]
-    panels = figure.subplots(1, len(OPERATIONS), sharex=True, sharey=True)
-    for axes, operation in zip(panels, OPERATIONS, strict=True):
-        gains = [row[f"{operation} x"] for row in rows]
-        limits = [row[f"{operation} x"] * row[f"{operation} / limit"] for row in rows]
-        axes.barh(labels, [gain - 1 for gain in gains], left=1, color="#7fb2e5", label="bn_ext")
-        figures = axes.secondary_yaxis("right")
-        figures.set_ticks(range(len(rows)), [f"{gain:.1f}x" for gain in gains])
-        figures.tick_params(length=0)
-        axes.plot(limits, labels, "|", color="#c0392b", markersize=11, label="memory limit")
-        axes.set(title=_TITLES[operation], xscale="log", xlabel="times as fast as nn.BatchNorm1d")
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.margins(x=0.05, y=0.02)
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="lower left", fontsize=8)
-    figure.suptitle(
-        f"{run['dtype']}, {run['threads']} threads, {run['hardware']}, torch {run['torch']}"
-    )
-    figure.savefig(path, dpi=100)
+    machine = f"{run['hardware']}, {run['threads']} threads, {run['dtype']}, torch {run['torch']}"
+    options = {"ncols": len(legend), "frameon": False, "fontsize": 9, "title_fontsize": 8}
+    figure.legend(handles=legend.values(), loc="outside lower center", title=machine, **options)
+    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
@@ -63,4 +64,7 @@ if __name__ == "__main__":
     parser.add_argument("json", type=Path)
     parser.add_argument("image", type=Path)
     arguments = parser.parse_args()
-    draw(json.loads(arguments.json.read_text()), arguments.image)
+    results = json.loads(arguments.json.read_text())
+    if results["run"].get("suite") not in _CHARTS:
+        parser.error(f"there are charts only for the suites {' and '.join(_CHARTS)}")
+    draw(results, arguments.image)

@@ -1,6 +1,6 @@
 # `make arm-check`: the parity and accuracy tests on aarch64.
-ARM_TESTS := $(patsubst %,tests/test_%.py,parity accuracy extras properties)
-ARM_OPTIONS := -m pytest -q -n auto --maxprocesses 8 --targets portable $(ARM_TESTS) $(ARGS)
+ARM_TESTS := $(patsubst %,tests/kernels/test_%.py,parity accuracy extras properties)
+ARM_OPTIONS := $(PYTEST) --targets portable $(ARM_TESTS) $(ARGS)
 
 .PHONY: arm-check
 
@@ -8,33 +8,39 @@ ifneq ($(filter aarch64 arm64,$(shell uname -m)),)
 arm-check: native
 	$(PY) $(ARM_OPTIONS)
 else
-# Elsewhere it needs Debian's g++-aarch64-linux-gnu, qemu-user and mmdebstrap.
+# Elsewhere it needs micromamba, and Debian's g++-aarch64-linux-gnu and qemu-user.
 ARM := $(CURDIR)/build/arm
+ARM_PYTHON := $(shell cat .python-version)
+ARM_CPU_ID := sys/devices/system/cpu/cpu0/regs/identification/midr_el1
 
 arm-check: $(ARM)/python $(VENV)/ready
 	BN_EXT_CUDA=0 $(CONFIGURE) -S csrc -B $(ARM)/native $(IN_PLACE) -DPython_EXECUTABLE=$< \
-	    -DPython_INCLUDE_DIR=$(ARM)/root/usr/include/python3.11 \
+	    -DPython_INCLUDE_DIR=$(ARM)/conda/include/python$(ARM_PYTHON) \
 	    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS='-idirafter $(ARM)/root/usr/include'
+	    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BUILD) $(ARM)/native
 	$< -m bn_ext
 	$< $(ARM_OPTIONS)
 
-$(ARM)/root:
-	mkdir -p $(ARM)
-	mmdebstrap --quiet --variant=extract --architectures=arm64 \
-	    --include=python3,libpython3-dev,libstdc++6 bookworm $@.part
-	mv $@.part $@
+$(ARM)/conda:
+	$(CONDA_CREATE) --prefix $@ --platform linux-aarch64 --no-pyc python=$(ARM_PYTHON)
 
-$(ARM)/packages: tests/requirements-gpu.txt
+# qemu looks here first for any file. torch's import crashes unless it can read which processor it
+# is on, and qemu does not emulate that file, so this one holds a Neoverse N1's number.
+$(ARM)/root:
+	mkdir -p $(dir $@/$(ARM_CPU_ID))
+	echo 0x00000000414fd0c1 >$@/$(ARM_CPU_ID)
+	ln -s /usr/aarch64-linux-gnu/lib $@/lib
+
+$(ARM)/packages: pyproject.toml | $(VENV)/ready
 	rm -rf $@
-	$(PYTHON) -m pip install --quiet --target $@ --only-binary :all: --python-version 3.11 \
-	    $(patsubst %,--platform manylinux_2_%_aarch64,$(shell seq 17 36)) \
-	    --platform manylinux2014_aarch64 '$(TORCH)' numpy -r $<
+	$(PY) -m pip install --quiet --no-compile --target $@ --only-binary :all: --group wheel \
+	    --python-version $(ARM_PYTHON) --platform manylinux2014_aarch64 \
+	    $(patsubst %,--platform manylinux_2_%_aarch64,$(shell seq 17 36))
 
 # The script names itself as the interpreter, so that subprocesses are emulated too.
-$(ARM)/python: | $(ARM)/root $(ARM)/packages
+$(ARM)/python: | $(ARM)/conda $(ARM)/root $(ARM)/packages
 	printf '#!/bin/sh\nPYTHONHOME=%s PYTHONPATH=%s exec qemu-aarch64 -cpu neoverse-n1 -L %s -0 "$$0" %s "$$@"\n' \
-	    $(ARM)/root/usr $(ARM)/packages $(ARM)/root $(ARM)/root/usr/bin/python3 >$@
+	    $(ARM)/conda $(ARM)/packages $(ARM)/root $(ARM)/conda/bin/python >$@
 	chmod +x $@
 endif

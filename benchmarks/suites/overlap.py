@@ -1,16 +1,14 @@
 """A GPU's training step, in µs, alone and while a long kernel runs on another stream."""
 
-import os
 import statistics
 import time
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 
-from .operations import check_layer, operands_of, stock_and_ours, work_of
-from .settings import Row, Settings
-from .timing import Work
+from benchmarks.harness.operations import check_layer, operands_of, stock_and_ours, work_of
+from benchmarks.harness.settings import WORKLOADS, Row, Settings
+from benchmarks.harness.timing import Work
 
 # About 10 ms in one thread, which like a waiting collective holds on to one multiprocessor.
 _LONG_KERNEL_CYCLES = 20_000_000
@@ -35,15 +33,13 @@ def run(settings: Settings) -> Iterator[Row]:
     if torch.device(settings.device).type != "cuda":
         raise SystemExit("this suite needs --device cuda")
     other_stream = torch.cuda.Stream()
-    for workload in settings.workloads:
+    for workload in settings.workloads or WORKLOADS:
         stock, ours = stock_and_ours(workload.shape, settings)
         operands = operands_of(workload, settings)
         check_layer(ours, stock, *operands)
         row: Row = {"name": workload.name, "shape": str(workload)}
-        contenders = [("stock", stock, "1"), ("ours", ours, "1"), ("not cooperative", ours, "0")]
-        for name, layer, cooperative in contenders:
+        for name, layer in (("stock", stock), ("ours", ours)):
             work = work_of("step", layer, *operands)
-            with mock.patch.dict(os.environ, BN_EXT_COOPERATIVE=cooperative):
-                row[f"{name}, alone"] = _microseconds(work, None)
-                row[f"{name}, beside"] = _microseconds(work, other_stream)
+            row[f"{name}, alone"] = _microseconds(work, None)
+            row[f"{name}, beside"] = _microseconds(work, other_stream)
         yield row

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 import bn_ext
-
-from .settings import Row, Settings
+from benchmarks.harness.settings import Row, Settings
 
 _INPUTS = {
     "(4096, 400), randn": lambda: torch.randn(4096, 400),

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 import bn_ext
+from benchmarks.harness.settings import Row, Settings
 from bn_ext import _kernels
-
-from .settings import Row, Settings
 
 _VARIABLES = ("THP_MEM_ALLOC_ENABLE", "ATEN_CPU_CAPABILITY", "BN_EXT_CPU", "BN_EXT_HUGE_PAGES")
 
@@ -32,12 +31,13 @@ def describe(settings: Settings) -> dict[str, Any]:
 
 
 def summarize(rows: list[Row]) -> list[Row]:
-    """Speed-ups have an "x" in their title, and shares of stock's memory end in "/ stock"."""
+    """Speed-ups have an "x" in their title, and costs, where less is better, a "/"."""
     worst = {title: min for title in rows[0] if "x" in title.split()}
-    worst |= {title: max for title in rows[0] if title.endswith("/ stock")}
+    worst |= {title: max for title in rows[0] if "/" in title.split()}
     if len(rows) < 2 or not worst:
         return []
-    columns = {title: [row[title] for row in rows] for title in worst}
+    columns = {title: [row[title] for row in rows if row.get(title)] for title in worst}
+    columns = {title: values for title, values in columns.items() if values}
     means = {title: statistics.geometric_mean(values) for title, values in columns.items()}
     return [
         {"name": "geometric mean", **means},
@@ -51,7 +51,7 @@ def table(rows: list[Row]) -> str:
             return str(value)
         return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
-    titles = [title for title in rows[0] if title != "details"]
+    titles = [title for title in rows[0] if title not in ("details", "failure")]
     lines = [titles, *([text(row.get(title, "")) for title in titles] for row in rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import bn_ext
-
-from .operations import check_layer, step, stock_and_ours
-from .settings import Row, Settings, Workload
-from .timing import compete
+from benchmarks.harness.operations import check_layer, step, stock_and_ours
+from benchmarks.harness.settings import Row, Settings, Workload
+from benchmarks.harness.timing import compete
 
 _CASES = [
     *(

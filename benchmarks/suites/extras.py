@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import bn_ext
-
-from .operations import check, step, stock_and_ours
-from .settings import Row, Settings, Workload
-from .timing import compete
+from benchmarks.harness.operations import check, step, stock_and_ours
+from benchmarks.harness.settings import WORKLOADS, Row, Settings, Workload
+from benchmarks.harness.timing import compete
 
 _CONFORMER_SHAPES = [(16, 256, 418), (32, 144, 250), (8, 512, 700)]
 
@@ -165,7 +164,7 @@ def run(settings: Settings) -> Iterator[Row]:
         add("renorm", Workload("", shape), renormalized, renorm=(3, 5))
     for activation in ("relu", "silu"):
         for operands, name in ((1, activation), (2, f"{activation}, residual")):
-            for workload in settings.workloads:
+            for workload in settings.workloads or WORKLOADS:
                 if workload.size_class != "small":
                     by_hand = functools.partial(_activated, name=activation)
                     add(name, workload, by_hand, operands=operands, activation=activation)

@@ -10,13 +10,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 import bn_ext
-
-from .operations import check, step, stock_and_ours
-from .settings import Row, Settings, Workload
-from .timing import Work, compete
+from benchmarks.harness.operations import check, step, stock_and_ours
+from benchmarks.harness.settings import Row, Settings, Workload
+from benchmarks.harness.timing import Work, compete
 
 # Each kind gives an input, the layer's options and the call's keywords.
-Case = tuple[Tensor, dict[str, Any], dict[str, Any]]
+type Case = tuple[Tensor, dict[str, Any], dict[str, Any]]
 
 
 def _masked(shape: tuple[int, ...], settings: Settings) -> Case:

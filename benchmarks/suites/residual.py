@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .operations import check, copies_of, operands_of, step, stock_and_ours
-from .settings import Row, Settings, Workload
-from .timing import compete, replayed, rotated
+from benchmarks.harness.operations import check, copies_of, operands_of, step, stock_and_ours
+from benchmarks.harness.settings import WORKLOADS, Row, Settings, Workload
+from benchmarks.harness.timing import compete, replayed, rotated
 
 
 def _by_hand(stock: nn.Module, input: Tensor, residual: Tensor) -> Tensor:
@@ -48,5 +48,5 @@ def _compare(workload: Workload, settings: Settings) -> Row:
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    for workload in tqdm(settings.workloads, leave=False):
+    for workload in tqdm(settings.workloads or WORKLOADS, leave=False):
         yield _compare(workload, settings)

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import bn_ext
+from benchmarks.harness.operations import check, step
+from benchmarks.harness.settings import Row, Settings
+from benchmarks.harness.timing import Timings, Work
 from bn_ext import _collectives as collectives
-
-from .operations import check, step
-from .settings import Row, Settings
-from .timing import Timings, Work
 
 _SHAPES = [(128, 128), (4096, 400), (16, 256, 418)]
 _TURNS, _CALLS = 15, 10

@@ -11,12 +11,15 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-Work = Callable[[], object]
+type Work = Callable[[], object]
 
 _TURN_SECONDS = 0.004
 # With fewer, one stall of a virtual machine can decide the median for a large input.
 _FEWEST_TURNS = 15
 _FEWEST_GPU_TURNS = 7
+# A call this long evens out stalls by itself, and what it finds in the caches hardly matters.
+_LONG_CALL_SECONDS = 0.03
+_FEWEST_LONG_TURNS = 7
 
 
 @dataclasses.dataclass
@@ -33,6 +36,12 @@ class Timings:
         pairs = zip(self.seconds[name], self.seconds[other], strict=True)
         return statistics.median(a / b for a, b in pairs)
 
+    def speeds_beside(self, baseline: str) -> dict[str, float]:
+        """How many times as fast each other contender is, under its column's title."""
+        return {
+            f"{name} x": self.ratio(baseline, name) for name in self.seconds if name != baseline
+        }
+
 
 @dataclasses.dataclass(frozen=True)
 class _Replay:
@@ -43,10 +52,11 @@ class _Replay:
         self.graph.replay()
 
 
-def _turn(work: Work, calls: int, device: str) -> tuple[float, float]:
+def _turn(work: Work, calls: int, device: str, warms_up: bool = True) -> tuple[float, float]:
     synchronize = torch.get_device_module(device).synchronize
     # The first call pays for what the previous contender left in the caches and the allocator.
-    work()
+    if warms_up:
+        work()
     synchronize()
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     start = time.perf_counter()
@@ -57,22 +67,24 @@ def _turn(work: Work, calls: int, device: str) -> tuple[float, float]:
     return elapsed / calls, (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) / calls
 
 
-def compete(contenders: Mapping[str, Work], device: str, seconds: float) -> Timings:
-    """Spends about `seconds` on each contender."""
-    calls = {
-        name: 1 + int(_TURN_SECONDS / _turn(work, 1, device)[0])
-        for name, work in contenders.items()
-    }
+def compete(
+    contenders: Mapping[str, Work], device: str, seconds: float, fewest_turns: int | None = None
+) -> Timings:
+    """Spends about `seconds` on each contender. With 0 it takes one turn, to show that all run."""
+    first = {name: _turn(work, 1, device)[0] for name, work in contenders.items()}
+    calls = {name: 1 + int(_TURN_SECONDS / each) for name, each in first.items()}
+    is_long = min(first.values()) > _LONG_CALL_SECONDS
+    usual = _FEWEST_TURNS if device == "cpu" else _FEWEST_GPU_TURNS
+    fewest = (fewest_turns or (_FEWEST_LONG_TURNS if is_long else usual)) if seconds else 1
     timings = Timings({name: [] for name in contenders}, {name: [] for name in contenders})
     end, turns = time.perf_counter() + seconds * len(contenders), 0
     # In a fixed order, one contender would always find the caches colder than the others.
     chance = random.Random(0)
-    fewest = _FEWEST_TURNS if device == "cpu" else _FEWEST_GPU_TURNS
     while turns < fewest or time.perf_counter() < end:
         turns += 1
         for name in chance.sample(list(contenders), len(contenders)):
             work = contenders[name]
-            elapsed, faults = _turn(work, calls[name], device)
+            elapsed, faults = _turn(work, calls[name], device, warms_up=not is_long)
             # A replay holds several calls, and the time is that of one.
             held_calls = len(work.works) if isinstance(work, _Replay) else 1
             timings.seconds[name].append(elapsed / held_calls)

@@ -3,7 +3,6 @@
 A library is imported only when one of its models is asked for.
 """
 
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,32 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks.models.libraries import import_library
+from benchmarks.models.networks import Example
+
 SAMPLES, SIDE = 8, 128
 
-# A model, and the arguments of one call. Its output is a tensor.
-Example = tuple[nn.Module, tuple[Tensor, ...]]
 
-
-def _images(samples: int, side: int) -> tuple[Tensor]:
+def images(samples: int, side: int) -> tuple[Tensor]:
     return (torch.randn(samples, 3, side, side),)
 
 
 def _torchvision(name: str) -> Callable[[int, int], Example]:
     def build(samples: int, side: int) -> Example:
-        models = importlib.import_module("torchvision.models")
-        return models.get_model(name), _images(samples, side)
+        models = import_library("torchvision.models")
+        return models.get_model(name), images(samples, side)
 
     return build
 
 
 def _timm(name: str) -> Callable[[int, int], Example]:
     def build(samples: int, side: int) -> Example:
-        return importlib.import_module("timm").create_model(name), _images(samples, side)
+        return import_library("timm").create_model(name), images(samples, side)
 
     return build
 
 
-class _Selecting(nn.Module):
+class Selecting(nn.Module):
     """Makes one tensor of what a model returns."""
 
     def __init__(self, model: nn.Module, select: Callable[[Any], Tensor]) -> None:
@@ -50,28 +49,26 @@ class _Selecting(nn.Module):
 def _yolo(samples: int, side: int) -> Example:
     # The library would otherwise look for a network as it is imported.
     os.environ["YOLO_OFFLINE"] = "true"
-    model = importlib.import_module("ultralytics.nn.tasks").DetectionModel(
-        "yolov8n.yaml", verbose=False
-    )
-    joined = _Selecting(model, lambda found: torch.cat([found["boxes"], found["scores"]], 1))
-    return joined, _images(samples, side)
+    model = import_library("ultralytics.nn.tasks").DetectionModel("yolov8n.yaml", verbose=False)
+    joined = Selecting(model, lambda found: torch.cat([found["boxes"], found["scores"]], 1))
+    return joined, images(samples, side)
 
 
 def _gin(samples: int, side: int) -> Example:
     nodes = samples * side * 20_000 // (SAMPLES * SIDE)
-    models = importlib.import_module("torch_geometric.nn.models")
+    models = import_library("torch_geometric.nn.models")
     model = models.GIN(64, 128, num_layers=4, out_channels=16, norm="batch_norm")
     return model, (torch.randn(nodes, 64), torch.randint(nodes, (2, 5 * nodes)))
 
 
 def _transformers_resnet(samples: int, side: int) -> Example:
-    library = importlib.import_module("transformers")
+    library = import_library("transformers")
     model = library.ResNetModel(library.ResNetConfig(depths=[2, 2, 2, 2]))
-    return _Selecting(model, lambda found: found.pooler_output), _images(samples, side)
+    return Selecting(model, lambda found: found.pooler_output), images(samples, side)
 
 
 def _conformer(samples: int, side: int) -> Example:
-    library = importlib.import_module("transformers")
+    library = import_library("transformers")
     config = library.Wav2Vec2ConformerConfig(
         hidden_size=144,
         num_hidden_layers=4,
@@ -81,7 +78,7 @@ def _conformer(samples: int, side: int) -> Example:
         mask_time_prob=0.0,
         layerdrop=0.0,
     )
-    model = _Selecting(library.Wav2Vec2ConformerModel(config), lambda found: found[0])
+    model = Selecting(library.Wav2Vec2ConformerModel(config), lambda found: found[0])
     return model, (torch.randn(samples, 250 * side),)
 
 

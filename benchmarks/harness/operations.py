@@ -1,7 +1,8 @@
 """The three operations that are timed, their memory limit, and the check that comes first."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import bn_ext
-
-from .settings import Settings, Workload
-from .timing import Work
+from benchmarks.harness.settings import Settings, Workload
+from benchmarks.harness.timing import Work
 
 OPERATIONS = ("forward", "step", "evaluation")
 # The float64 check takes a large input a few channels at a time, or it would not fit in memory.
@@ -81,16 +81,28 @@ def limit_of(operation: str, input: Tensor) -> Work:
     return work
 
 
-def check(ours: Callable[[], Any], exact: Callable[[], Any], dtype: torch.dtype) -> None:
-    """Raises unless the kernels ran, and gave nearly the expected tensors."""
+@contextlib.contextmanager
+def on_kernels() -> Iterator[None]:
+    """Raises unless the kernels took every call of ours in the block, and there was one."""
     with bn_ext.explain() as explanation:
-        found = ours()
+        yield
     if explanation.fallbacks or not explanation.kernel_calls:
         raise RuntimeError(f"the kernels did not run: {explanation.fallbacks}")
-    for actual, expected in zip(found, exact(), strict=True):
+
+
+def check_results(found: Iterable[Tensor], exact: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Raises unless the tensors are nearly the same."""
+    for actual, expected in zip(found, exact, strict=True):
         error = (actual - expected).norm(dtype=torch.float64) / expected.norm(dtype=torch.float64)
         if not error < max(1e-3, 8 * torch.finfo(dtype).eps):
             raise RuntimeError(f"the result is wrong, by {error:.1e} of its norm")
+
+
+def check(ours: Callable[[], Any], exact: Callable[[], Any], dtype: torch.dtype) -> None:
+    """Raises unless the kernels ran, and gave nearly the expected tensors."""
+    with on_kernels():
+        found = ours()
+    check_results(found, exact(), dtype)
 
 
 def check_layer(ours: nn.Module, stock: nn.Module, input: Tensor, gradient: Tensor) -> None:

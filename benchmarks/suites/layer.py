@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
-from .operations import (
+from benchmarks.harness.operations import (
     OPERATIONS,
     check_layer,
     copies_of,
@@ -16,8 +16,8 @@ from .operations import (
     stock_and_ours,
     work_of,
 )
-from .settings import Row, Settings, Workload
-from .timing import compete, replayed, rotated
+from benchmarks.harness.settings import WORKLOADS, Row, Settings, Workload
+from benchmarks.harness.timing import compete, replayed, rotated
 
 
 def compare(workload: Workload, settings: Settings, gradient_layout: str | None = None) -> Row:
@@ -65,5 +65,5 @@ def compare(workload: Workload, settings: Settings, gradient_layout: str | None 
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    for workload in tqdm(settings.workloads, leave=False):
+    for workload in tqdm(settings.workloads or WORKLOADS, leave=False):
         yield compare(workload, settings)

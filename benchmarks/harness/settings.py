@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# One line of results: a "name", and numbers or text under their column titles.
-Row = dict[str, Any]
+# One line of results: a "name", and numbers or text under their column titles. The table
+# leaves out "details", and "failure", which is a message that fails the run.
+type Row = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Workload:
 
     @classmethod
     def parse(cls, text: str) -> "Workload":
-        """A workload's name, or a shape like 16x256x418, which may end in :transposed."""
+        """A workload's name, or a shape like 16x256x418. With :transposed it is channels-last."""
         if named := [each for each in WORKLOADS if each.name == text]:
             return named[0]
         shape, _, layout = text.partition(":")
@@ -36,7 +37,7 @@ class Workload:
 
 LAYOUTS = ("contiguous", "transposed", "sliced")
 
-with Path(__file__).with_name("workloads.csv").open() as _file:
+with (Path(__file__).parents[1] / "workloads.csv").open() as _file:
     WORKLOADS = [
         Workload(
             row["name"], tuple(map(int, row["shape"].split("x"))), row["layout"], row["size_class"]
@@ -49,6 +50,7 @@ with Path(__file__).with_name("workloads.csv").open() as _file:
 class Settings:
     device: str
     dtype: torch.dtype
+    # Where these two are empty, a suite takes its own.
     workloads: list[Workload]
     networks: list[str]
     seconds: float

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import bn_ext
-
-from .operations import check, step, stock_and_ours
-from .settings import Row, Settings
-from .timing import compete
+from benchmarks.harness.operations import check, step, stock_and_ours
+from benchmarks.harness.settings import Row, Settings
+from benchmarks.harness.timing import compete
 
 _LAYERS = 20
 # A name, the input's shape, the layer's options, and the keyword argument of the call.
@@ -35,30 +34,51 @@ _CASES: list[tuple[str, tuple[int, ...], dict[str, Any], str | None]] = [
 
 class _OnlyAllocates(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, residual: Any) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(input, weight)
         return torch.empty_like(input)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         input, weight = ctx.saved_tensors
-        results = torch.empty_like(input), torch.empty_like(weight), torch.empty_like(weight)
-        return *results, gradient if ctx.needs_input_grad[3] else None
+        return torch.empty_like(input), torch.empty_like(weight), torch.empty_like(weight)
+
+
+class _WithResidual(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return torch.empty_like(input)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        input, weight = ctx.saved_tensors
+        return torch.empty_like(input), torch.empty_like(weight), torch.empty_like(weight), gradient
+
+
+# The `apply` that is written in C. `Function.apply` wraps it in Python that a layer can skip.
+_apply, _apply_with_residual = (
+    super(torch.autograd.Function, each).apply  # type: ignore[misc]
+    for each in (_OnlyAllocates, _WithResidual)
+)
 
 
 class _Floor(nn.Module):
-    """The least that any layer written as a Python `autograd.Function` does."""
+    """The least that any layer with a Python `autograd.Function` does: it computes nothing."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.weight, self.bias = (nn.Parameter(torch.ones(channels)) for _ in range(2))
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, **_: Tensor) -> Tensor:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, mask: Any = None, lengths: Any = None
+    ) -> Tensor:
         if not self.training:
             return torch.empty_like(input)
-        return _OnlyAllocates.apply(
-            input, self._parameters["weight"], self._parameters["bias"], residual
-        )
+        parameters = self._parameters
+        if residual is None:
+            return _apply(input, parameters["weight"], parameters["bias"])
+        return _apply_with_residual(input, parameters["weight"], parameters["bias"], residual)
 
 
 def _in_turn(layers: list[nn.Module], extras: dict[str, Tensor], x: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""What the suites share: settings, checks, timing, counting memory, and the report."""

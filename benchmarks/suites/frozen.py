@@ -1,0 +1,22 @@
+"""Fine-tuning a detector's backbone: the contenders of `models`, and their memory."""
+
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+from benchmarks.harness.footprint import footprint_of
+from benchmarks.harness.settings import Row, Settings
+from benchmarks.harness.training import Task
+from benchmarks.models.catalog import MODELS
+from benchmarks.models.frozen import FROZEN_MODELS
+from benchmarks.suites.models import compare
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for name in tqdm(settings.networks or FROZEN_MODELS, leave=False):
+        row, trainers = compare(name, Task(*MODELS[name](), settings))
+        stock = footprint_of(trainers.pop("stock"))
+        row["stock peak MB"] = stock.peak / 1e6
+        for key, trainer in trainers.items():
+            row[f"{key} peak / stock"] = footprint_of(trainer).peak / stock.peak
+        yield row
