@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _parse_arguments()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     if arguments.keep_pages:
         keep_pages()
     torch.set_num_threads(arguments.threads)

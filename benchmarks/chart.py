@@ -48,14 +48,21 @@ def draw(results: dict[str, Any], path: Path) -> None:
     run = results["run"]
     figure = Figure(figsize=(8.5, 1.3 + 0.42 * len(results["rows"])), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    legend = {}
+    legend: dict[Any, Any] = {}
     for axes, title in zip(panels, (_SPEED, _PEAK), strict=True):
         _draw_panel(axes, title, results)
         legend |= {each.get_label(): each for each in axes.containers}
     panels[0].invert_yaxis()
     machine = f"{run['hardware']}, {run['threads']} threads, {run['dtype']}, torch {run['torch']}"
-    options = {"ncols": len(legend), "frameon": False, "fontsize": 9, "title_fontsize": 8}
-    figure.legend(handles=legend.values(), loc="outside lower center", title=machine, **options)
+    figure.legend(
+        handles=legend.values(),
+        loc="outside lower center",
+        ncols=len(legend),
+        title=machine,
+        frameon=False,
+        fontsize=9,
+        title_fontsize=8,
+    )
     figure.savefig(path, dpi=110)
 
 

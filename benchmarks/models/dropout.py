@@ -46,7 +46,7 @@ class _Residual(nn.Module):
 
 
 def _pose() -> Example:
-    """The baseline of Martinez et al. that lifts 16 joints to 3D, as in 3d_pose_baseline_pytorch."""
+    """Martinez et al.'s baseline that lifts 16 joints to 3D, as in 3d_pose_baseline_pytorch."""
     stages = [_Residual(dense((1024,) * 3, _block(0.5))) for _ in range(2)]
     return sequential([*dense((32, 1024), _block(0.5)), *stages, nn.Linear(1024, 48)], 64, 32)
 

@@ -94,7 +94,7 @@ def settled(quick: Timings, time_carefully: Callable[[], Timings]) -> Timings:
     return timings
 
 
-def _compare(workload: Workload, settings: Settings) -> Row:
+def compare(workload: Workload, settings: Settings) -> Row:
     """Each figure is that of the worst address."""
     stock, ours = stock_and_ours(workload.shape, settings)
     operands = operands_of(workload, settings)
@@ -128,7 +128,7 @@ def _sweep(workloads: list[Workload], settings: Settings, threads: int, keeps: b
         "instructions": _kernels.module.instruction_set(),
         "allocator": "keeps pages" if keeps else "default",
     }
-    return [_compare(each, settings) | conditions for each in tqdm(workloads, leave=False)]
+    return [compare(each, settings) | conditions for each in tqdm(workloads, leave=False)]
 
 
 def _environments() -> list[dict[str, str]]:

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,26 @@ def test_digits(tmp_path, monkeypatch):
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
+def test_tabular(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tabular.py", str(tmp_path / "plot.png"), "--epochs", "2"])
+    train = run_example("tabular.py")["train"]
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+    with on_kernels():
+        stock, ours = ([train(fused, 25, seed) for seed in range(6)] for fused in (False, True))
+    # The masks are the kernels' own, so single runs differ by more than rounding.
+    assert ours[0].losses != pytest.approx(stock[0].losses, rel=1e-2)
+
+    def accuracy(results):
+        return statistics.mean(each.accuracy for each in results)
+
+    def late_loss(results):
+        return statistics.mean(loss for each in results for loss in each.losses[-10:])
+
+    assert accuracy(ours) == pytest.approx(accuracy(stock), abs=0.01) and accuracy(ours) > 0.95
+    assert late_loss(ours) == pytest.approx(late_loss(stock), rel=0.15)
+
+
 def test_small_batches():
     accuracies = run_example("small_batches.py")["accuracies"]
     assert 1 - accuracies["renormalization"] < (1 - accuracies["batch norm"]) * 0.75
@@ -60,7 +81,7 @@ def test_conformer():
 def test_synchronized():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = [
-        "--rdzv-target",
+        "--rdzv-backend",
         "c10d",
         "--rdzv-endpoint",
         "127.0.0.1:0",

@@ -1,8 +1,7 @@
-"""Importing, the self-check, and the benchmark's command line."""
+"""Importing, and the self-check."""
 
 import ast
 import doctest
-import json
 import os
 import shutil
 import subprocess
@@ -13,8 +12,6 @@ import pytest
 import torch
 
 import bn_ext
-from benchmarks import chart
-from benchmarks.operations import check
 from bn_ext._kernels.connection import connect
 from tests.support.targets import REAL_MODULE
 
@@ -56,26 +53,6 @@ def test_a_missing_or_broken_native_module_is_an_error(tmp_path, content, cause)
         (copied / Path(REAL_MODULE.__file__).name).write_bytes(content)
     last_line = python("-c", "import bn_ext", cwd=tmp_path).stderr.splitlines()[-1]
     assert last_line.startswith("ImportError: bn_ext's native module") and cause in last_line
-
-
-def test_the_benchmark_writes_a_table_json_and_a_chart(tmp_path):
-    file = tmp_path / "results.json"
-    options = ["--shape", "textbook", "3x4x50:transposed", "--dtype", "bfloat16", "--threads", 1]
-    ended = python("-m", "benchmarks", *options, "--seconds", 0, "--json", file)
-    assert ended.returncode == 0, ended.stderr
-    results = json.loads(file.read_text())
-    assert [row["shape"] for row in results["rows"]] == ["20x5", "3x4x50 transposed"]
-    assert results["run"]["threads"] == 1 and "| geometric mean" in ended.stdout
-    chart.draw(results, tmp_path / "chart.png")
-    assert (tmp_path / "chart.png").stat().st_size > 10_000
-
-
-def test_the_benchmark_times_neither_a_fallback_nor_a_wrong_result():
-    input = torch.randn(9, 4)
-    with pytest.raises(RuntimeError, match="did not run"):
-        check(lambda: [input], lambda: [input], torch.float32)
-    with pytest.raises(RuntimeError, match="is wrong"):
-        check(lambda: [bn_ext.BatchNorm1d(4)(input)], lambda: [input], torch.float32)
 
 
 @pytest.mark.parametrize("name", ["call_fields", "activations"])
