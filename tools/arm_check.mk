@@ -11,7 +11,7 @@ else
 # Elsewhere it needs micromamba, and Debian's g++-aarch64-linux-gnu and qemu-user.
 ARM := $(CURDIR)/build/arm
 ARM_PYTHON := $(shell cat .python-version)
-ARM_CPU_ID := sys/devices/system/cpu/cpu0/regs/identification/midr_el1
+ARM_CPU_INFO := Features\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x4\nCPU part\t: 0xd0c\nCPU revision\t: 1\n
 
 arm-check: $(ARM)/python $(VENV)/ready
 	BN_EXT_CUDA=0 $(CONFIGURE) -S csrc -B $(ARM)/native $(IN_PLACE) -DPython_EXECUTABLE=$< \
@@ -25,11 +25,15 @@ arm-check: $(ARM)/python $(VENV)/ready
 $(ARM)/conda:
 	$(CONDA_CREATE) --prefix $@ --platform linux-aarch64 --no-pyc python=$(ARM_PYTHON)
 
-# qemu looks here first for any file. torch's import crashes unless it can read which processor it
-# is on, and qemu does not emulate that file, so this one holds a Neoverse N1's number.
+# qemu looks here first for any file. torch's import crashes on the host's description of its
+# processors, so these files describe each as the Neoverse N1 that is emulated.
 $(ARM)/root:
-	mkdir -p $(dir $@/$(ARM_CPU_ID))
-	echo 0x00000000414fd0c1 >$@/$(ARM_CPU_ID)
+	mkdir -p $@/proc
+	for cpu in /sys/devices/system/cpu/cpu[0-9]*; do \
+	    mkdir -p $@$$cpu/regs/identification; \
+	    echo 0x00000000414fd0c1 >$@$$cpu/regs/identification/midr_el1; \
+	    printf 'processor\t: %s\n$(ARM_CPU_INFO)\n' $${cpu##*cpu}; \
+	done >$@/proc/cpuinfo
 	ln -s /usr/aarch64-linux-gnu/lib $@/lib
 
 $(ARM)/packages: pyproject.toml | $(VENV)/ready

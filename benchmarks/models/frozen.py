@@ -25,7 +25,7 @@ def _as_if_trained(model: nn.Module) -> nn.Module:
 
 
 def _detr() -> Example:
-    """ResNet-50 with transformers' own frozen class. Its first stage does not train."""
+    """timm's ResNet-50 with transformers' own frozen class, as `DetrConfig` builds it."""
     library = import_library("transformers.models.detr.modeling_detr")
     backbone = _as_if_trained(library.DetrConvEncoder(library.DetrConfig()))
     mask = torch.ones(_SAMPLES, _SIDE, _SIDE, dtype=torch.long)
