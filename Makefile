@@ -65,7 +65,7 @@ simulator: $(VENV)/ready
 	$(BUILD) $(OUT)/simulator
 
 test: native simulator
-	$(PY) $(PYTEST) --simulator $(OUT)/simulator $(ARGS)
+	$(PY) $(PYTEST) --simulator=$(OUT)/simulator $(ARGS)
 
 test-oldest:
 	$(MAKE) $(OLDEST) test-without-gpu
@@ -85,7 +85,7 @@ sanitize: native
 	$(OUT)/sanitized/races
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PY) $(PYTEST) --capture=sys \
-	    --simulator $(OUT)/sanitized --targets sim-tiny,sim-t4 $(SANITIZED_TESTS)
+	    --simulator=$(OUT)/sanitized --targets sim-tiny,sim-t4 $(SANITIZED_TESTS)
 
 bench: native
 	$(PY) -m benchmarks $(ARGS)
