@@ -1,5 +1,6 @@
 """A training step with fused dropout, beside stock, Inductor, and our own without dropout."""
 
+import importlib.util
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -84,6 +85,13 @@ def _compare(name: str, task: Task) -> Row:
     }
 
 
+def _available_models() -> list[str]:
+    if importlib.util.find_spec("torch_geometric"):
+        return list(DROPOUT_MODELS)
+    print("PyG's models are left out, since torch_geometric is not installed.")
+    return [name for name in DROPOUT_MODELS if not name.startswith("PyG")]
+
+
 def run(settings: Settings) -> Iterator[Row]:
-    for name in tqdm(settings.networks or DROPOUT_MODELS, leave=False):
+    for name in tqdm(settings.networks or _available_models(), leave=False):
         yield _compare(name, Task(*MODELS[name](), settings))

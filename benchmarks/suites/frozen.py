@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
+import bn_ext
 from benchmarks.harness.footprint import footprint_of
 from benchmarks.harness.settings import Row, Settings
 from benchmarks.harness.training import Task
@@ -14,7 +15,9 @@ from benchmarks.suites.models import compare
 
 def run(settings: Settings) -> Iterator[Row]:
     for name in tqdm(settings.networks or FROZEN_MODELS, leave=False):
-        row, trainers = compare(name, Task(*MODELS[name](), settings))
+        task = Task(*MODELS[name](), settings)
+        # A frozen class is only a product and a sum to the backend, until it is converted.
+        row, trainers = compare(name, task, for_backend=bn_ext.convert(task.stock()))
         stock = footprint_of(trainers.pop("stock"))
         row["stock peak MB"] = stock.peak / 1e6
         for key, trainer in trainers.items():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
 import bn_ext
@@ -15,14 +16,14 @@ from benchmarks.models.ceilings import without_norms
 _MODELS = ("resnet18", "resnet50", "densenet121", "regnety_004", "mobilenet_v2", "efficientnet_b0")
 
 
-def compare(name: str, task: Task) -> tuple[Row, dict[str, Trainer]]:
+def compare(name: str, task: Task, for_backend: nn.Module) -> tuple[Row, dict[str, Trainer]]:
     """The speeds of one model, and the trainer of each contender."""
     # Without norms some models' values shrink to subnormal numbers, which would lower the ceiling.
     torch.set_flush_denormal(True)
     torch.compiler.reset()
     ours = {
         "convert": Trainer(bn_ext.convert(task.stock(), fuse_activation=True), task),
-        "backend": Trainer(torch.compile(task.stock(), backend="bn_ext"), task),
+        "backend": Trainer(torch.compile(for_backend, backend="bn_ext"), task),
     }
     stock = Trainer(task.stock(), task)
     gap = loss_gap(stock, ours.values())
@@ -34,4 +35,5 @@ def compare(name: str, task: Task) -> tuple[Row, dict[str, Trainer]]:
 
 def run(settings: Settings) -> Iterator[Row]:
     for name in tqdm(settings.networks or _MODELS, leave=False):
-        yield compare(name, Task(*MODELS[name](), settings))[0]
+        task = Task(*MODELS[name](), settings)
+        yield compare(name, task, for_backend=task.stock())[0]
