@@ -28,7 +28,9 @@ class Task:
             for each in inputs
         )
         with torch.no_grad():
-            self.target = torch.randn_like(self.stock()(*self.inputs))
+            output = self.stock()(*self.inputs)
+        # A target much larger than the output would decide the loss, and hide a wrong result.
+        self.target = torch.randn_like(output) * output.std()
 
     def stock(self) -> nn.Module:
         """A new copy of the model."""
