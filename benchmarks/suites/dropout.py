@@ -19,8 +19,8 @@ from benchmarks.models.catalog import MODELS
 from benchmarks.models.ceilings import without_dropout
 from benchmarks.models.dropout import DROPOUT_MODELS
 
-# The mean square of this many outputs is steady to about 1%.
-_SAMPLED_OUTPUTS = 20_000
+# The mean square of this many outputs is steady to about 2%.
+_SAMPLED_OUTPUTS = 100_000
 
 
 def _fused(model: nn.Module) -> Any:
