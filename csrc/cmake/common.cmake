@@ -15,7 +15,7 @@ if("$ENV{BN_EXT_STRICT}")
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${BN_WARNINGS}>")
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 
 function(ask_python variable)
   execute_process(COMMAND "${Python_EXECUTABLE}" ${ARGN} OUTPUT_VARIABLE answer

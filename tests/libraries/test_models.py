@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import bn_ext
-from benchmarks.public_models import PUBLIC_MODELS
+from benchmarks.models.public import PUBLIC_MODELS
 from tests.support.parity import assert_identical
 from tests.support.targets import on_kernels
 
