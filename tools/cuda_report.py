@@ -5,6 +5,8 @@ Counts are not times.
 """
 
 import argparse
+import itertools
+import math
 import statistics
 import sys
 from collections import defaultdict
@@ -22,7 +24,12 @@ from tools.machine_code import read_kernels
 MOST_INSTRUCTIONS_AN_ACCESS = 40
 FEWEST_KB_IN_FLIGHT = 64
 RESIDENT_THREADS, REGISTERS, THREAD_SLOTS = 512, 65536, 2048
+DROPOUT_THREADS = 384
+MULTIPROCESSORS, HALF_OF_L2, SECTOR = 132, 25 << 20, 32
+# An input of this many bytes must use this share of the multiprocessors.
+LARGE_INPUT, SPREAD = 2_000_000, 0.9
 
+DTYPES = torch.float32, torch.bfloat16
 _RESNET_MAPS = [(64, 112), (64, 56), (256, 56), (128, 28), (512, 28), (256, 14), (1024, 14)]
 RESNET = [
     Workload(name, (128, channels, side, side), layout)
@@ -42,18 +49,20 @@ def resident_threads(kernel):
 
 def breaches(kernel):
     """Each budget that a lean kernel exceeds."""
-    if kernel.family == "general":
+    if not kernel.family.startswith("lean"):
         return
     if kernel.stack_bytes:
         yield "it spills registers"
-    if resident_threads(kernel) < RESIDENT_THREADS:
+    drops = kernel.family == "lean, dropout"
+    if resident_threads(kernel) < (DROPOUT_THREADS if drops else RESIDENT_THREADS):
         yield f"it takes {kernel.registers} registers"
     # Forward sums once, and every other loop comes with and without a residual for two activations.
     common = kernel.family == "lean, common"
     if common and len(kernel.loops) != (8 if kernel.backward else 5):
         yield f"{len(kernel.loops)} loops were found"
     for loop in kernel.loops:
-        if loop.divides_or_switches:
+        # Philox takes high products, and dropout has one loop for most activations.
+        if loop.divides_or_switches and not drops:
             yield "a loop divides or switches"
         if loop.has_narrow_access:
             yield "a loop moves less than 16 bytes at once"
@@ -71,7 +80,7 @@ def title(kernel):
 def kernel_row(kernel):
     counts = sorted(loop.instructions_an_access for loop in kernel.loops)
     in_flight = sorted(map(kilobytes_in_flight, kernel.loops))
-    lean = kernel.family != "general"
+    lean = kernel.family.startswith("lean")
     return {
         "family": kernel.family,
         "kernel": title(kernel),
@@ -88,7 +97,7 @@ def kernel_row(kernel):
 
 
 def launches_of(workload, dtype):
-    """Of a training step, by direction. No kernel runs, so the tensors are never touched."""
+    """Of a training step, by direction. Unless the kernels run, the tensors are never touched."""
     shape = workload.shape
 
     def empty(layout):
@@ -102,33 +111,66 @@ def launches_of(workload, dtype):
         output = layer(input)
         torch.autograd.grad(output, [input, *layer.parameters()], torch.empty_like(output))
     found = defaultdict(list)
-    for launch in _kernels.module.take_launches(with_sectors=True):
+    for launch in _kernels.module.take_launches(counts=True):
         found[launch["backward"]].append(launch)
     return found
 
 
-def plan_rows(workload, dtype, kernels):
-    for backward, launches in launches_of(workload, getattr(torch, dtype)).items():
-        plan = launches[0]
-        key = dtype, plan["planes"], backward, "lean, common" if plan["lean"] else "general"
-        kernel = next(k for k in kernels if (k.dtype, k.planes, k.backward, k.family) == key)
-        barriers = 1 + bool(plan["bundles"]) if plan["cooperative"] else 0
-        yield {
-            "workload": workload.name,
-            "shape": str(workload),
-            "kernel": title(kernel),
-            "walk": "lean" if plan["lean"] else "general",
-            "mode": "cooperative" if barriers else "staged" if plan["slabs"] > 1 else "owned",
-            "launches": len(launches),
-            "barriers": barriers,
-            "grid": f"{plan['blocks']} x {plan['threads']}",
-            "strip": plan["strip_channels"],
-            "slabs": plan["slabs"],
-            "steps": plan["slab_steps"],
-            "resident threads": resident_threads(kernel) // plan["threads"] * plan["threads"],
-            "double": kernel.double_instructions * -(-plan["strip_channels"] // 32),
-            "sectors": f"{plan['sector_share']:.0%}",
-        }
+def narrowest_strip(workload, dtype):
+    """The bytes, in one operand, of the fewest channels that fill whole sectors."""
+    samples, channels, *positions = workload.shape
+    length = math.prod(positions)
+    run = (length if workload.layout == "contiguous" else 1) * dtype.itemsize
+    fewest = SECTOR // math.gcd(SECTOR, run)
+    return samples * length * dtype.itemsize * (channels if channels % fewest else fewest)
+
+
+def multiprocessors_used(plan):
+    return min(plan["wave_strips"] * plan["slabs"], MULTIPROCESSORS)
+
+
+def plan_breaches(workload, dtype, launches):
+    """Each count that one direction of a step misses."""
+    plan = launches[0]
+    if len(launches) > 1:
+        yield f"it takes {len(launches)} launches"
+    is_large = math.prod(workload.shape) * dtype.itemsize >= LARGE_INPUT
+    if is_large and multiprocessors_used(plan) < SPREAD * MULTIPROCESSORS:
+        yield f"it uses {multiprocessors_used(plan)} multiprocessors"
+    fits = narrowest_strip(workload, dtype) * (3 if plan["backward"] else 2) <= HALF_OF_L2
+    if fits and plan["bytes_between_reads"] > HALF_OF_L2:
+        yield f"it touches {plan['bytes_between_reads'] / 2**20:.1f} MiB between two reads"
+
+
+def plan_row(workload, dtype, launches, kernels):
+    plan = launches[0]
+    family = "lean, common" if plan["lean"] else "general"
+    key = str(dtype).removeprefix("torch."), plan["planes"], plan["backward"], family
+    kernel = next(k for k in kernels if (k.dtype, k.planes, k.backward, k.family) == key)
+    return {
+        "workload": workload.name,
+        "shape": str(workload),
+        "kernel": title(kernel),
+        "walk": "lean" if plan["lean"] else "general",
+        "launches": len(launches),
+        "memsets": sum(each["counters"] for each in launches),
+        "grid": f"{plan['blocks']} x {plan['threads']}",
+        "multiprocessors": multiprocessors_used(plan),
+        "MiB between reads": plan["bytes_between_reads"] / 2**20,
+        "waves": -(-plan["strips"] // plan["wave_strips"]),
+        "strip": plan["strip_channels"],
+        "slabs": plan["slabs"],
+        "steps": plan["slab_steps"],
+        "resident threads": resident_threads(kernel) // plan["threads"] * plan["threads"],
+        "double": kernel.double_instructions * -(-plan["strip_channels"] // 32),
+        "sectors": f"{plan['sector_share']:.0%}",
+    }
+
+
+def merges_of_a_strip():
+    """Counted while the kernels run: a block that has merged a strip's totals announces it."""
+    launches = launches_of(Workload("", (4096, 400)), torch.float32).values()
+    return {plan["announcements"] / plan["strips"] for (plan,) in launches}
 
 
 def main():
@@ -140,21 +182,25 @@ def main():
     kernels = sorted(read_kernels(_kernels.module.__file__), key=lambda k: (k.family, title(k)))
     print(table(list(map(kernel_row, kernels))), end="\n\n")
 
-    with Target("sim-h100", options.simulator).activated():
-        _kernels.module.host.runs_kernels = False
-        rows = [
-            row
-            for dtype in ("float32", "bfloat16")
-            for workload in WORKLOADS + RESNET
-            for row in plan_rows(workload, dtype, kernels)
-        ]
-        print(table(rows), end="\n\n")
-        _kernels.module.host.calls = []
-        launches_of(WORKLOADS[0], torch.float32)
-        print("CUDA calls of a step besides its launches:", ", ".join(_kernels.module.host.calls))
-
     failures = [f"{title(k)} ({k.family}): {breach}" for k in kernels for breach in breaches(k)]
-    print("\n".join(["Over budget:", *failures]) if failures else "Every loop is within budget.")
+
+    with Target("sim-h100", options.simulator).activated():
+        host, rows, merges = _kernels.module.host, [], merges_of_a_strip()
+        host.runs_kernels = False
+        for dtype, workload in itertools.product(DTYPES, WORKLOADS + RESNET):
+            for launches in launches_of(workload, dtype).values():
+                rows.append(row := plan_row(workload, dtype, launches, kernels))
+                found = plan_breaches(workload, dtype, launches)
+                failures += [f"{workload}, {row['kernel']}: {breach}" for breach in found]
+        print(table(rows), end="\n\n")
+        print("Merges of a strip's totals:", ", ".join(f"{count:g}" for count in merges))
+        if merges != {1}:
+            failures.append("a strip's totals are not merged exactly once")
+        host.calls = []
+        launches_of(WORKLOADS[0], torch.float32)
+        print("CUDA calls of a small step besides its launches:", ", ".join(host.calls))
+
+    print("\n".join(["Over budget:", *failures]) if failures else "Every count is within budget.")
     return bool(failures)
 
 

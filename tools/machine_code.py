@@ -12,7 +12,13 @@ _KERNEL = re.compile(
     r"batch_norm_kernel\w*?LoopsI(\w+?)Lb([01])ELb([01])EL\w*?FamilyE(\d)E", re.ASCII
 )
 _DTYPES = {"f": "float32", "d": "float64", "NS_7Float16E": "float16", "NS_8BFloat16E": "bfloat16"}
-FAMILIES = ("general", "lean, common", "lean, other activations")
+FAMILIES = (
+    "general",
+    "lean, common",
+    "lean, other activations",
+    "general, dropout",
+    "lean, dropout",
+)
 _DOUBLE = re.compile(r"D(ADD|MUL|FMA|SETP|MNMX)|(F2F|I2F|F2I|FRND)\S*\.F64|MUFU\.\w+64H")
 # Integer division starts from a reciprocal or a high product, and a switch is an indexed branch.
 _DIVIDES_OR_SWITCHES = re.compile(r"I2F\S*\.RP|IMAD\.HI|BRX|JMX|CALL")

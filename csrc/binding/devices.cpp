@@ -20,12 +20,11 @@ void on_gpu(DLDevice device, Body body) {
   if (torch_api().exchange->current_work_stream(device.device_type, device.device_id, &stream)) {
     throw py::error_already_set();
   }
-  Workspace workspace(device);
-  body(workspace.context(stream));
+  Workspace::lend(device, stream, body);
 }
 
 std::optional<cuda::Obstacle> find_cuda_obstacle([[maybe_unused]] int device) {
-  if constexpr (kHasCuda) return cuda::find_obstacle(device);
+  if constexpr (kHasCuda) return without_gil([&] { return cuda::find_obstacle(device); });
   return {{"bn_ext was built without CUDA",
            "Reinstall bn_ext with nvcc 12 or newer on PATH, and BN_EXT_CUDA=1"}};
 }
@@ -70,9 +69,6 @@ void run_epilogue(const Problem& problem, DLDevice device) {
 void describe_devices(py::module_& module) {
   module.attr("cuda_architectures") = BN_CUDA_ARCHITECTURES;
   module.def("cuda_obstacle", [](int device) { return as_tuple(find_cuda_obstacle(device)); });
-  module.def("force_launch_mode", []([[maybe_unused]] const std::optional<std::string>& mode) {
-    if constexpr (kHasCuda) cuda::force_launch_mode(mode);
-  });
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("use_instruction_set", cpu::use_instruction_set);

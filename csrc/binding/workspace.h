@@ -1,26 +1,43 @@
-// Scratch memory from torch's allocator, which ties it to the current stream and to a graph that is
-// being captured. It may therefore be released as soon as the work is enqueued.
+// What the binding gives the CUDA kernels: scratch memory, and time without the GIL.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "binding/cooperation.h"
+#include "binding/torch_api.h"
 #include "cuda/run.h"
 
 namespace bn::binding {
 
+// A launch blocks while the device's queue is full, and the first one loads the kernels. Other
+// Python threads may have to run for either to end.
+template <class Body>
+auto without_gil(Body body) {
+  try {
+    const py::gil_scoped_release unlocked;
+    return body();
+  } catch (const cuda::OutOfMemory& error) {
+    py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), error.what());
+    throw py::error_already_set();
+  }
+}
+
+// Scratch memory from torch's allocator, which ties it to the current stream and to a graph that is
+// being captured. It may therefore be released as soon as the work is enqueued.
 class Workspace {
  public:
-  explicit Workspace(DLDevice device) : device_(device) {}
-
-  cuda::Context context(void* stream) {
-    return {device_.device_id, stream, [this](Index count) { return allocate(count); },
-            may_cooperate};
+  // Calls `body` with the context for one call on `stream`, and without the GIL.
+  template <class Body>
+  static void lend(DLDevice device, void* stream, Body body) {
+    Workspace workspace(device);
+    const auto allocate = [&](Index count) { return workspace.allocate(count); };
+    without_gil([&] { body(cuda::Context{device.device_id, stream, allocate}); });
   }
 
  private:
+  explicit Workspace(DLDevice device) : device_(device) {}
+
   struct Release {
     void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
   };
@@ -29,9 +46,8 @@ class Workspace {
   [[noreturn]] static void fail(const std::string& error) {
     const std::string message = "bn_ext could not allocate its workspace: " + error;
     const auto says = [&](const char* words) { return error.find(words) != std::string::npos; };
-    if (!says("out of memory") && !says("can't allocate memory")) throw std::runtime_error(message);
-    py::set_error(py::module_::import("torch").attr("OutOfMemoryError"), message.c_str());
-    throw py::error_already_set();
+    if (says("out of memory") || says("can't allocate memory")) throw cuda::OutOfMemory(message);
+    throw std::runtime_error(message);
   }
 
   double* allocate(Index count) {

@@ -2,23 +2,26 @@
 #pragma once
 
 #include "core/epilogue.h"
+#include "cuda/counters.cuh"
 #include "cuda/loops.cuh"
+#include "cuda/task.h"
 
 namespace bn::cuda {
 
-// L is a Loops. A total is valid only in its channel's leader.
+// L is a Loops. Totals and coefficients are valid only in their channel's leader.
 template <class L>
 class Block {
  public:
+  using T = typename L::T;
   using Total = bn::Total<L::kBackward>;
 
-  BN_DEVICE Block(const Launch& launch, Strip strip, int slab)
+  BN_DEVICE Block(const Launch& launch, const Task& task)
       : launch_(launch),
         problem_(launch.problem),
         plan_(launch.plan),
-        strip_(strip),
-        slab_(slab),
-        loops_(launch.problem, launch.plan, strip) {}
+        task_(task),
+        strip_(task.strip),
+        loops_(launch.problem, launch.plan, task.strip) {}
 
   BN_DEVICE Total reduce() const {
     Coefficients<T, 1> own{};
@@ -29,8 +32,8 @@ class Block {
       distribute<kSlope>(loops_.walk(), strip_.size, own, factors);
     }
     Total total{};
-    for (int begin = first_step(); begin < end_step(); begin += kTileSteps) {
-      const int end = smaller(begin + kTileSteps, end_step());
+    for (int begin = task_.first_step; begin < task_.end_step; begin += kTileSteps) {
+      const int end = smaller(begin + kTileSteps, task_.end_step);
       Sums sums;
       // Forward starts about zero, and moves the centers only if the data asks for it.
 #pragma unroll 1
@@ -48,55 +51,120 @@ class Block {
         total = merge(total, sums);
       } else {
         const Moments tile = tile_moments(own[kCenter][0], sums);
-        total = begin == first_step() ? tile : merge(total, tile);
+        total = begin == task_.first_step ? tile : merge(total, tile);
       }
     }
     return total;
   }
 
-  BN_DEVICE void publish_slab(Total total) const { publish(slab_, total); }
-
-  // The first blocks of a strip merge one bundle each.
-  BN_DEVICE void merge_bundle() const {
-    if (slab_ >= plan_.bundles) return;
-    const int first = slab_ * plan_.bundle_slabs;
-    publish(plan_.slabs + slab_,
-            merge_partials(first, smaller(first + plan_.bundle_slabs, plan_.slabs)));
-  }
-
-  BN_DEVICE Total merge_strip() const {
-    return merge_partials(plan_.bundles ? plan_.slabs : 0, plan_.slabs + plan_.bundles);
-  }
-
-  BN_DEVICE void apply(Total total) const {
-    Coefficients<T, 1> own{};
-    if (leads()) compute_coefficients(total, own);
-    if (problem_.applies()) {
-      Factors factors;
-      distribute<kBackward ? kCoefficientCount : kSlope>(loops_.walk(), strip_.size, own, factors);
-      loops_.apply(first_step(), end_step(), factors);
+  // Takes the slab's total. In the last block of the strip to get here, turns it into the strip's.
+  BN_DEVICE bool merge_if_last(Total& total) const {
+    int part = task_.slab;
+    // Once for the slab's bundle, if there are bundles, and once for the strip.
+#pragma unroll 1
+    for (bool in_bundle = plan_.bundles;; in_bundle = false) {
+      publish_partial(part, total);
+      int begin = plan_.bundles ? plan_.slabs : 0, count = plan_.strip_parts();
+      unsigned* counter = strip_counter();
+      if (in_bundle) {
+        const int bundle = part / plan_.bundle_slabs;
+        begin = bundle * plan_.bundle_slabs;
+        count = smaller(plan_.bundle_slabs, plan_.slabs - begin);
+        counter = launch_.counters.bundles + task_.strip_number * plan_.bundles + bundle;
+        part = plan_.slabs + bundle;
+      }
+      if (!arrives_last(counter, count)) return false;
+      total = merge_partials(begin, begin + count);
+      if (!in_bundle) return true;
     }
-    // It reads what `compute_coefficients` stored. Here it does not hold up the block's other
-    // threads.
-    if (!kBackward && plan_.runs_epilogue && slab_ == 0 && leads()) update_running_statistics();
+  }
+
+  // It also stores the strip's per-channel results, in one block of those that get here.
+  BN_DEVICE void compute_coefficients(Total total, Coefficients<T, 1>& own) const {
+    if (!leads()) return;
+    const bool stores = plan_.shares_strips || task_.slab == 0;
+    Totals<1> totals, statistics;
+    totals.set(0, total);
+    if constexpr (kBackward) {
+      recall_forward(problem_, own_channel(), statistics, own);
+      const bool stores_sums = stores && problem_.gradient_sums;
+      backward_coefficients(problem_, own_channel(), stores_sums, statistics, totals, own);
+      if (!problem_.has_epilogue() || has_stored_epilogue(problem_)) return;
+      const double grad_weight = weight_gradient<T>(statistics.statistics(0), total, problem_.eps);
+      write_channels(problem_.grad_weight, problem_.parameter_dtype, own_channel(), &grad_weight);
+      write_channels(problem_.grad_bias, problem_.parameter_dtype, own_channel(), &total.terms);
+    } else {
+      forward_coefficients(problem_, own_channel(), stores, totals, own);
+    }
+  }
+
+  BN_DEVICE void publish_coefficients(const Coefficients<T, 1>& own) const {
+    if (leads()) copy_coefficients(own, published());
+    announce(strip_counter());
+  }
+
+  BN_DEVICE void await_coefficients(Coefficients<T, 1>& own) const {
+    wait_until(strip_counter(), plan_.strip_parts() + 1);
+    if (leads()) copy_coefficients(published(), own);
+  }
+
+  BN_DEVICE void apply(const Coefficients<T, 1>& own) const {
+    Factors factors;
+    distribute<kApplied>(loops_.walk(), strip_.size, own, factors);
+    loops_.apply(task_.first_step, task_.end_step, factors);
+  }
+
+  // It reads what `compute_coefficients` stored for each group, so the last of them runs it.
+  BN_DEVICE void run_epilogue() const {
+    if (problem_.groups > 1) {
+      unsigned* counter = launch_.counters.groups + unsigned(task_.strip_number) % plan_.strips;
+      if (!arrives_last(counter, unsigned(problem_.groups))) return;
+    }
+    const Strip channel{0, own_channel().first, 1};
+    if constexpr (kBackward) {
+      if (leads()) sum_parameter_gradients<T, 1>(problem_, channel);
+    } else {
+      // With momentum=None every strip reads the number of batches, so the last must advance it.
+      const Running& running = problem_.running;
+      const int64_t before = running.cumulative ? read_counter(running) : 0;
+      const int64_t after = leads() ? update_running<1>(problem_, channel, before) : before;
+      const bool advances = running.cumulative
+                                ? arrives_last(launch_.counters.updates, plan_.strips)
+                                : strip_.first == 0;
+      if (advances && running.counter && this_thread() == 0) {
+        // Only this thread writes it. An atomic spares it the wait for a load.
+        atomicAdd(reinterpret_cast<unsigned long long*>(running.counter),
+                  uint64_t(after) - uint64_t(before));
+      }
+    }
   }
 
  private:
-  using T = typename L::T;
   using Factors = typename L::Factors;
   static constexpr bool kBackward = L::kBackward;
+  // The coefficients that applying needs come first.
+  static constexpr int kApplied = kBackward ? kCoefficientCount : kSlope;
 
   BN_DEVICE bool leads() const { return this_thread() < strip_.size; }
   BN_DEVICE Strip own_channel() const { return {strip_.group, strip_.first + this_thread(), 1}; }
-  BN_DEVICE int first_step() const { return slab_ * plan_.slab_steps; }
-  BN_DEVICE int end_step() const { return first_step() + plan_.slab_steps; }
+  BN_DEVICE unsigned* strip_counter() const { return launch_.counters.strips + task_.strip_number; }
+
+  BN_DEVICE Coefficients<T, 1>& published() const {
+    const Index entry = strip_.group * problem_.channels + own_channel().first;
+    return static_cast<Coefficients<T, 1>*>(launch_.coefficients)[entry];
+  }
+
+  static BN_DEVICE void copy_coefficients(const Coefficients<T, 1>& from, Coefficients<T, 1>& to) {
+#pragma unroll
+    for (int k = 0; k < kApplied; ++k) to[k][0] = from[k][0];
+  }
 
   // The leader's place among the partials, for a slab or, after the slabs, a bundle.
   BN_DEVICE Strip partial(int index) const {
     return {strip_.group * (plan_.slabs + plan_.bundles) + index, own_channel().first, 1};
   }
 
-  BN_DEVICE void publish(int index, Total total) const {
+  BN_DEVICE void publish_partial(int index, Total total) const {
     if (!leads()) return;
     Totals<1> totals;
     totals.set(0, total);
@@ -130,34 +198,11 @@ class Block {
     }
   }
 
-  // Of the blocks that share a strip, the first stores its per-channel results.
-  BN_DEVICE void compute_coefficients(Total total, Coefficients<T, 1>& own) const {
-    Totals<1> totals, statistics;
-    totals.set(0, total);
-    if constexpr (kBackward) {
-      recall_forward(problem_, own_channel(), statistics, own);
-      const bool stores_sums = slab_ == 0 && problem_.gradient_sums;
-      backward_coefficients(problem_, own_channel(), stores_sums, statistics, totals, own);
-      if (slab_ != 0 || !plan_.runs_epilogue) return;
-      const double grad_weight = weight_gradient<T>(statistics.statistics(0), total, problem_.eps);
-      write_channels(problem_.grad_weight, problem_.parameter_dtype, own_channel(), &grad_weight);
-      write_channels(problem_.grad_bias, problem_.parameter_dtype, own_channel(), &total.terms);
-    } else {
-      forward_coefficients(problem_, own_channel(), slab_ == 0, totals, own);
-    }
-  }
-
-  BN_DEVICE void update_running_statistics() const {
-    // The kernel has advanced the counter already.
-    const int64_t counter = problem_.running.cumulative ? read_counter(problem_.running) : 1;
-    update_running<1>(problem_, own_channel(), int64_t(uint64_t(counter) - 1));
-  }
-
   const Launch& launch_;
   const Problem& problem_;
   const Plan& plan_;
-  const Strip strip_;
-  const int slab_;
+  const Task& task_;
+  const Strip& strip_;
   const L loops_;
 };
 

@@ -50,11 +50,10 @@ Device examine(int index) {
     device.limits = {attribute(cudaDevAttrMultiProcessorCount, index),
                      attribute(cudaDevAttrMaxThreadsPerBlock, index),
                      attribute(cudaDevAttrL2CacheSize, index)};
-    device.can_cooperate = attribute(cudaDevAttrCooperativeLaunch, index);
     // All kernels are built for the same architectures, so the smallest stands for the rest.
     const DeviceGuard guard(index);
     cudaFuncAttributes unused;
-    check(cudaFuncGetAttributes(&unused, select_epilogue_kernel({})), "loading a kernel");
+    check(cudaFuncGetAttributes(&unused, select_epilogue_kernel()), "loading a kernel");
   } catch (const Failure& failure) {
     switch (failure.error) {
       case cudaErrorInsufficientDriver:
@@ -79,8 +78,10 @@ Device examine(int index) {
 void check(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return;
   cudaGetLastError();
-  throw Failure(
-      error, std::string("bn_ext: CUDA error while ") + action + ": " + cudaGetErrorString(error));
+  const std::string message =
+      std::string("bn_ext: CUDA error while ") + action + ": " + cudaGetErrorString(error);
+  if (error == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Failure(error, message);
 }
 
 // It restores the context, which may be none. Restoring the device with cudaSetDevice would create
@@ -101,7 +102,8 @@ DeviceGuard::~DeviceGuard() {
 const Device& probe(int index) {
   const std::lock_guard lock(devices_mutex);
   const auto found = devices.find(index);
-  return found != devices.end() ? found->second : devices[index] = examine(index);
+  return found != devices.end() ? found->second
+                                : devices.emplace(index, examine(index)).first->second;
 }
 
 void forget_probes() {

@@ -26,10 +26,9 @@ class DeviceGuard {
 struct Device {
   std::optional<Obstacle> obstacle;
   Limits limits;
-  bool can_cooperate;
 };
 
-// Asks CUDA the first time only.
+// Asks CUDA the first time only. If it throws OutOfMemory, the next call asks again.
 const Device& probe(int index);
 
 // For the simulator, whose card can change.

@@ -1,8 +1,8 @@
 // How the threads of a block pass per-channel numbers through shared memory. Every thread of the
 // block must make each of these calls.
 //
-// While summing, shared memory holds the terms, products and counts of every thread's slots, and
-// after them each channel's sums. At other times it holds the coefficients.
+// Shared memory starts with the block's task. While summing, there follow the terms, products and
+// counts of every thread's slots, and then each channel's sums. At other times the coefficients do.
 #pragma once
 
 #include "core/element.h"
@@ -19,7 +19,7 @@ BN_DEVICE char* shared_memory() {
 
 template <class T>
 BN_DEVICE T* shared_array(int offset) {
-  return reinterpret_cast<T*>(shared_memory() + offset);
+  return reinterpret_cast<T*>(shared_memory() + kTaskBytes + offset);
 }
 
 // One thread's sums over a tile, with a slot for each channel that it meets.

@@ -1,61 +1,63 @@
-// The fused kernel: a whole forward or backward, or some stages of one.
+// The fused kernel: a whole forward or backward.
 //
 // It merges in a fixed order, so a card gives the same bits on every run.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "cuda/block.cuh"
 
 namespace bn::cuda {
 
-struct Task {
-  Strip strip;
-  int slab;
-};
-
-BN_DEVICE Task task_of(const Problem& problem, const Plan& plan, unsigned number) {
-  const unsigned slab = number / plan.all_strips, strip = number % plan.all_strips;
-  const Index first = Index{strip % plan.strips} * plan.strip_channels;
-  const int size = int(smaller<Index>(plan.strip_channels, problem.channels - first));
-  return {{strip / plan.strips, first, size}, int(slab)};
+// The task lies in shared memory, so that it holds no registers during the loops.
+BN_DEVICE const Task& take_task(const Launch& launch) {
+  static_assert(sizeof(Task) <= kTaskBytes);
+  Task& task = *reinterpret_cast<Task*>(shared_memory());
+  if (threadIdx.x == 0) {
+    unsigned number = blockIdx.x;
+    if (launch.plan.uses_tickets) {
+      number = Counter(*launch.counters.tickets).fetch_add(1, ::cuda::memory_order_relaxed);
+    }
+    task = task_of(launch.problem, launch.plan, number);
+  }
+  __syncthreads();
+  return task;
 }
 
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, 1)
     batch_norm_kernel(const __grid_constant__ Launch launch) {
-  const Problem& problem = launch.problem;
   const Plan& plan = launch.plan;
-  // A launch that only applies starts with the slabs that were read last, and may be in L2 still.
-  const unsigned number = launch.stages == kApply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Task task = task_of(problem, plan, number);
-  const Block<L> block(launch, task.strip, task.slab);
-  const bool shares_strips = problem.reduces() && plan.slabs > 1;
+  const Task& task = take_task(launch);
+  const Block<L> block(launch, task);
 
-  Total<L::kBackward> total{};
-  if (problem.reduces() && launch.stages & kReduce) {
-    if (plan.runs_epilogue && problem.running.counter && number == 0 && threadIdx.x == 0) {
-      // Only this thread writes it. An atomic spares it the wait for a load.
-      atomicAdd(reinterpret_cast<unsigned long long*>(problem.running.counter), 1);
-    }
-    total = block.reduce();
-    if (shares_strips) block.publish_slab(total);
+  Coefficients<typename L::T, 1> coefficients{};
+  if (plan.uses_tickets && task.applies) {
+    block.await_coefficients(coefficients);
+  } else {
+    Total<L::kBackward> total{};
+    if (task.reduces) total = block.reduce();
+    // Of the blocks that reduce a strip, only the last to finish goes on.
+    if (plan.shares_strips && !block.merge_if_last(total)) return;
+    block.compute_coefficients(total, coefficients);
+    if (plan.uses_tickets) block.publish_coefficients(coefficients);
   }
-  if (plan.cooperative) cooperative_groups::this_grid().sync();
-  if (plan.bundles && launch.stages & kMergeBundles) {
-    block.merge_bundle();
-    if (plan.cooperative) cooperative_groups::this_grid().sync();
-  }
-  if (launch.stages & kApply) block.apply(shares_strips ? block.merge_strip() : total);
+  if (task.applies) block.apply(coefficients);
+  // Here it holds up neither this block's applying nor any other's.
+  if (task.reduces && has_stored_epilogue(launch.problem)) block.run_epilogue();
 }
 
 template <class S, bool kPlanes, bool kBackward>
 Kernel kernel_in_direction(const Problem& problem, const Plan& plan) {
   if constexpr (!std::is_same_v<S, double>) {
+    if (plan.lean && problem.dropout.key) {
+      return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kLeanDropout>>;
+    }
     if (plan.lean && lean_family(problem.activation) == Family::kLeanCommon) {
       return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kLeanCommon>>;
     }
     if (plan.lean) return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kLeanActivation>>;
+  }
+  if (problem.dropout.key) {
+    return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kGeneralDropout>>;
   }
   return batch_norm_kernel<Loops<S, kPlanes, kBackward, Family::kGeneral>>;
 }

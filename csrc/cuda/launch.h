@@ -5,15 +5,28 @@
 
 namespace bn::cuda {
 
-// Where blocks share strips, a grid barrier or the end of a launch lies between two stages.
-enum Stage { kReduce = 1, kMergeBundles = 2, kApply = 4, kAllStages = 7 };
+// Each counts the blocks that have finished something. All are zero when the kernel starts.
+struct Counters {
+  unsigned* tickets;
+  unsigned* bundles;  // (all strips, bundles): its slabs
+  unsigned* strips;   // (all strips): its slabs or bundles, and then one more for its coefficients
+  unsigned* groups;   // (strips): the groups that have these channels' totals
+  unsigned* updates;  // the strips whose running statistics are updated
+};
 
+// A launch gets only the scratch memory that its plan needs.
 struct Launch {
   Problem problem;
   Plan plan;
-  int stages;
-  double* partials;  // the totals of slabs and bundles: (groups * (slabs + bundles), 3, channels)
+  Counters counters;
+  double* partials;    // the totals of slabs and bundles: (groups * (slabs + bundles), 3, channels)
+  void* coefficients;  // (groups, channels) of Coefficients, for the blocks that wait for them
 };
+
+// Whether the epilogue reads its totals from memory. A plain backward has them at hand.
+BN_INLINE bool has_stored_epilogue(const Problem& problem) {
+  return problem.has_epilogue() && (!problem.backward || problem.groups > 1 || problem.corrections);
+}
 
 using Kernel = void (*)(Launch);
 
@@ -21,6 +34,6 @@ using Kernel = void (*)(Launch);
 template <class S>
 Kernel select_kernel(const Problem& problem, const Plan& plan);
 
-Kernel select_epilogue_kernel(const Problem& problem);
+Kernel select_epilogue_kernel();
 
 }  // namespace bn::cuda

@@ -25,7 +25,7 @@ class LeanCursor {
       offset_ += pack_ * other_channels();
       stride_ = direction * (plan.step_items * unsigned(problem.channels));
     } else {
-      const unsigned row_packs = int(problem.channels) * plan.channel_columns * plan.fold / kLanes;
+      const unsigned row_packs = int(problem.channels) * plan.channel_columns * plan.join / kLanes;
       stride_ = direction * (plan.step_items * row_packs);
     }
   }
@@ -42,6 +42,12 @@ class LeanCursor {
   }
 
   static BN_DEVICE unsigned unpadded_lanes(bool, Spot) { return Pack<S>::kAllLanes; }
+
+  // An element's number is its offset here, so a pack lies within one of Philox's blocks.
+  static BN_DEVICE unsigned kept_lanes(const Draws& draws, Spot spot) {
+    constexpr unsigned kBlockPacks = kDrawsPerBlock / kLanes;
+    return draws.kept_in_block(spot / kBlockPacks) >> spot % kBlockPacks * kLanes;
+  }
 
   BN_DEVICE void load_if(bool wanted, Operand operand, Spot spot, Pack<S>& pack) const {
     pack.read_if(wanted, address(operand, spot));

@@ -12,7 +12,12 @@ enum class Family {
   kGeneral,         // any layout, mask and activation
   kLeanCommon,      // no activation, or ReLU
   kLeanActivation,  // the other activations
+  // Dropout has kernels of its own, so that it costs the others neither code nor registers.
+  kGeneralDropout,
+  kLeanDropout,
 };
+
+enum Stage { kReduce, kApply };
 
 BN_INLINE constexpr Family lean_family(Activation activation) {
   const bool common = activation == Activation::kNone || activation == Activation::kRelu;
@@ -25,12 +30,14 @@ class Loops {
   using T = Compute<S>;
   using Walk = std::conditional_t<kPlanes, PlaneWalk<S>, ColumnWalk<S>>;
   static constexpr bool kBackward = kIsBackward;
-  static constexpr bool kLean = kFamily != Family::kGeneral;
+  static constexpr bool kLean = kFamily != Family::kGeneral && kFamily != Family::kGeneralDropout;
+  static constexpr bool kDrops =
+      kFamily == Family::kGeneralDropout || kFamily == Family::kLeanDropout;
   static constexpr int kSlots = Walk::kSlots;
-  static constexpr int kThreads = thread_limit(kLean, kPlanes, kBackward, sizeof(S));
+  static constexpr int kThreads = thread_limit(kLean, kDrops, kPlanes, kBackward, sizeof(S));
   using Factors = ElementCoefficients<T>[kSlots];
 
-  BN_DEVICE Loops(const Problem& problem, const Plan& plan, Strip strip)
+  BN_DEVICE Loops(const Problem& problem, const Plan& plan, const Strip& strip)
       : problem_(problem), plan_(plan), strip_(strip) {}
 
   // Worked out anew for each use, so that it holds no registers during the lean loops.
@@ -86,22 +93,36 @@ class Loops {
     return larger(smaller(walk().own_steps(), end) - begin, 0);
   }
 
+  BN_DEVICE bool has_residual() const {
+    return problem_.has(kResidual) || problem_.has(kGradResidual);
+  }
+
   // Calls `body` with the Fusion for a stage of the problem.
   template <Stage kStage, class Body>
   BN_DEVICE void with_fusion(Body body) const {
     constexpr bool kOnlyInput = kStage == kReduce && !kBackward;
-    if constexpr (!kLean) {
-      if (!problem_.has_extras()) return body(Fusion<Known<Activation::kNone>, false>{});
+    if constexpr (kDrops && !kOnlyInput) {
+      // ReLU without a residual is what usually comes before dropout.
+      if constexpr (kLean) {
+        if (problem_.activation == Activation::kRelu && !has_residual()) {
+          return body(Fusion<Known<Activation::kRelu>, false, true>{});
+        }
+      }
+      body(Fusion<Activation, true, true>{problem_.activation});
+    } else if constexpr (!kLean) {
+      if constexpr (!kDrops) {
+        if (!problem_.has_extras()) return body(Fusion<Known<Activation::kNone>, false>{});
+      }
       body(Fusion<Activation, !kOnlyInput>{problem_.activation});
     } else if constexpr (kOnlyInput) {
-      if constexpr (kFamily == lean_family(Activation::kReluFirst)) {
+      if constexpr (kDrops || kFamily == lean_family(Activation::kReluFirst)) {
         if (problem_.activation == Activation::kReluFirst) {
           return body(Fusion<Known<Activation::kReluFirst>, false>{});
         }
       }
       body(Fusion<Known<Activation::kNone>, false>{});
     } else {
-      const bool residual = problem_.has(kResidual) || problem_.has(kGradResidual);
+      const bool residual = has_residual();
       with_activation(problem_.activation, [&](auto activation) {
         using Kind = decltype(activation);
         if constexpr (lean_family(Kind{}) == kFamily) {
@@ -115,12 +136,20 @@ class Loops {
   template <class Chosen>
   static constexpr bool kReadsResidual = Chosen::kResidual && (!kBackward || Chosen::kMayActivate);
 
-  // The steps whose loads are in flight together. The general walk needs registers for itself.
+  // The steps whose loads are in flight together. The general walk needs registers for itself, and
+  // so does dropout.
   template <class Chosen>
   static constexpr int kBatchSteps =
-      kLean       ? ceil_div(kPacksInFlight, 1 + kBackward + kReadsResidual<Chosen>)
-      : kBackward ? 2
-                  : 4 - Chosen::kResidual;
+      Chosen::kDropout ? (kLean ? 4 : 2) / (1 + kBackward)
+      : kLean          ? ceil_div(kPacksInFlight, 1 + kBackward + kReadsResidual<Chosen>)
+      : kBackward      ? 2
+                       : 4 - Chosen::kResidual;
+
+  struct NoDraws {
+    BN_DEVICE explicit NoDraws(const Dropout&) {}
+  };
+  template <class Chosen>
+  using DrawsOf = std::conditional_t<Chosen::kDropout, Draws, NoDraws>;
 
   // With kSplitLast, the last batch has code of its own, and the loop need not count within one.
   // That pays for the code only in forward's sums, which do the least for each pack.
@@ -128,18 +157,19 @@ class Loops {
   BN_DEVICE void stream(Cursor cursor, int steps, Consume consume) const {
     constexpr int kBatch = kBatchSteps<Chosen>;
     Packs<S> batch[kBatch] = {};
+    const DrawsOf<Chosen> draws(problem_.dropout);
 #pragma unroll 1
     for (; steps >= (kSplitLast ? kBatch : 1); steps -= kBatch) {
-      run_batch<Chosen>(cursor, kSplitLast ? kBatch : steps, batch, consume);
+      run_batch<Chosen>(cursor, kSplitLast ? kBatch : steps, batch, draws, consume);
     }
     if constexpr (kSplitLast) {
-      if (steps > 0) run_batch<Chosen>(cursor, steps, batch, consume);
+      if (steps > 0) run_batch<Chosen>(cursor, steps, batch, draws, consume);
     }
   }
 
   template <class Chosen, int kBatch, class Consume>
   BN_DEVICE void run_batch(Cursor& cursor, int steps, Packs<S> (&batch)[kBatch],
-                           Consume consume) const {
+                           [[maybe_unused]] const DrawsOf<Chosen>& draws, Consume consume) const {
     Spot spots[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -155,13 +185,14 @@ class Loops {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (i >= steps) break;
+      if constexpr (Chosen::kDropout) batch[i].kept = cursor.kept_lanes(draws, spots[i]);
       consume(spots[i], batch[i]);
     }
   }
 
   const Problem& problem_;
   const Plan& plan_;
-  const Strip strip_;
+  const Strip& strip_;
 };
 
 }  // namespace bn::cuda

@@ -30,9 +30,9 @@ struct ScalarMath {
 
 // What a loop fuses. `Kind` is Known<...>, or Activation for a loop that looks at every pack. A
 // loop with kResidual also serves a problem without one, by adding zeros.
-template <class Kind, bool kHasResidual>
+template <class Kind, bool kHasResidual, bool kHasDropout = false>
 struct Fusion {
-  static constexpr bool kResidual = kHasResidual;
+  static constexpr bool kResidual = kHasResidual, kDropout = kHasDropout;
   // Whether an activation may follow the normalization.
   static constexpr bool kMayActivate = !std::is_same_v<Kind, Known<Activation::kNone>> &&
                                        !std::is_same_v<Kind, Known<Activation::kReluFirst>>;
@@ -52,6 +52,7 @@ template <class S>
 struct Packs {
   Pack<S> input, grad_output, residual;
   unsigned unpadded;  // a bit for each lane that counts
+  unsigned kept;      // and for each that dropout keeps
 };
 
 template <class S, int kSlots, class Fusion>
@@ -61,7 +62,10 @@ class Pass {
   using Factors = ElementCoefficients<T>[kSlots];
 
   BN_DEVICE Pass(Fusion fusion, const Problem& problem, const Factors& factors)
-      : fusion_(fusion), negative_slope_(T(problem.negative_slope)), factors_(factors) {}
+      : fusion_(fusion),
+        negative_slope_(T(problem.negative_slope)),
+        dropout_scale_(T(problem.dropout.scale)),
+        factors_(factors) {}
 
   template <bool kBackward>
   BN_DEVICE void accumulate(const Packs<S>& packs, SlotSums<T, kSlots>& sums) const {
@@ -83,7 +87,7 @@ class Pass {
 #pragma unroll
       for (T& z : values.at) z = Formula::activate(activation, z, negative_slope_);
     });
-    return narrowed(values, packs.unpadded);
+    return narrowed(dropped(values, packs.kept), packs.unpadded);
   }
 
   struct Gradients {
@@ -132,14 +136,28 @@ class Pass {
 
   // The gradients with respect to the normalized values.
   BN_DEVICE Lanes gradients_of(const Packs<S>& packs, const Lanes& deviations) const {
-    Lanes values = pre_activations(packs, deviations);
+    Lanes values = pre_activations(packs, deviations), incoming;
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane)
+      incoming.at[lane] = widen(packs.grad_output.get(lane));
+    incoming = dropped(incoming, packs.kept);
     fusion_.with_known_activation([&](auto activation) {
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) {
-        values.at[lane] = Formula::deactivate(activation, values.at[lane], negative_slope_,
-                                              widen(packs.grad_output.get(lane)));
+        values.at[lane] =
+            Formula::deactivate(activation, values.at[lane], negative_slope_, incoming.at[lane]);
       }
     });
+    return values;
+  }
+
+  BN_DEVICE Lanes dropped(Lanes values, [[maybe_unused]] unsigned kept) const {
+    if constexpr (Fusion::kDropout) {
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) {
+        values.at[lane] = drop(values.at[lane], kept >> lane & 1, dropout_scale_);
+      }
+    }
     return values;
   }
 
@@ -153,7 +171,7 @@ class Pass {
   }
 
   const Fusion fusion_;
-  const T negative_slope_;
+  const T negative_slope_, dropout_scale_;
   const Factors& factors_;
 };
 

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "core/coefficients.h"
+#include "core/dropout.h"
 
 namespace bn::cuda {
 namespace {
@@ -18,18 +19,23 @@ constexpr Index kWarpBytes = kWarpThreads * kPackBytes;
 // Runs shorter than this many packs would leave the packs of planes half empty.
 constexpr Index kShortRunPacks = 8;
 
-// The thresholds below are reasoned, not measured. `python -m benchmarks modes` can settle them.
+// The thresholds below are reasoned, not measured.
 
-// Two batches of loads take about as long as a grid barrier, so they are not worth sharing out.
+// Two batches of loads take about as long as passing totals between blocks.
 constexpr Index kFewSteps = 2 * kPacksInFlight;
 // Fewer steps than this leave too few loads in flight.
 constexpr Index kBusySteps = kPacksInFlight / 2;
-// Up to this many slabs, every block merges them all sooner than it could wait for bundles.
+// Up to this many slabs are merged sooner all at once than in bundles.
 constexpr int kFewSlabs = 16;
-// Times that blocks which only apply fill the card: enough to even out the last wave.
-constexpr Index kApplyWaves = 4;
-// The share of the card that the waves of a large input should use.
-constexpr double kFullEnough = 0.85;
+// Times that blocks which only apply fill the card: enough to even out the last round.
+constexpr Index kApplyRounds = 4;
+// The share of the card that counts as all of it.
+constexpr double kFullEnough = 0.9;
+// An input with this much for each multiprocessor is spread over them all: 1.9 MB on an H100.
+constexpr Index kSpreadBytes = 14 << 10;
+// The share of L2 that may be touched between an element's two reads. Large cards have two halves,
+// each of which keeps its own copy of what its multiprocessors read.
+constexpr double kCacheShare = 0.5;
 
 int floor_power_of_two(Index value) {
   return 1 << (63 - __builtin_clzll(std::max<Index>(value, 1)));
@@ -39,25 +45,24 @@ Divisor divisor(Index value) { return {value, std::numeric_limits<uint64_t>::max
 
 class Planner {
  public:
-  Planner(const Problem& problem, const Limits& limits, std::optional<LaunchMode> mode)
+  Planner(const Problem& problem, const Limits& limits)
       : problem_(problem),
         limits_(limits),
-        mode_(mode),
         size_(size_of(problem.dtype)),
         lanes_(kPackBytes / size_),
-        most_threads_(std::min(kMaxThreads, limits.block_threads)) {}
+        most_threads_(std::min(kMaxThreads, limits.block_threads)),
+        few_threads_(std::max(most_threads_ / 2, kWarpThreads)) {}
 
   Plan choose() {
     choose_layout();
-    // Two small blocks share a multiprocessor, so that one reads while the other computes. Where
-    // strips are too few for that, large blocks leave fewer slabs to merge.
-    cut(std::max(most_threads_ / 2, kWarpThreads));
-    if (problem_.reduces() && all_strips() <= limits_.multiprocessors) cut(most_threads_);
-    plan_.step_span = divisor(plan_.step_items * plan_.fold);
+    if (!problem_.reduces()) {
+      cut_to_apply();
+    } else if (!cut_to_own() && !cut_into_waves()) {
+      cut_to_share();
+    }
+    plan_.step_span = divisor(plan_.step_items * plan_.join);
     plan_.lean = is_lean();
-    choose_slabs();
     lay_out_shared_memory();
-    choose_cooperation();
     return plan_;
   }
 
@@ -75,11 +80,15 @@ class Planner {
   }
 
   // Whether every operand is one unbroken array in the given order, or a single repeated value.
+  // Dropout's numbers for the elements count as an operand.
   bool all_unbroken(Index channel_stride, Index position_stride) const {
-    return !problem_.masked() && all_operands([&](const View& view) {
+    const auto is_unbroken = [&](const View& view) {
       return has_strides(view, 0, 0, 0) ||
              has_strides(view, sample_elements(), channel_stride, position_stride);
-    });
+    };
+    const auto [sample, channel, position] = numbering(problem_);
+    return !problem_.masked() && all_operands(is_unbroken) &&
+           (!problem_.dropout.key || is_unbroken({nullptr, sample, channel, position}));
   }
 
   Index sample_elements() const { return problem_.channels * problem_.length; }
@@ -114,6 +123,9 @@ class Planner {
                                (problem_.length - 1) * view.position_stride + 1;
       transposes_ |= !plan_.planes && operand != kMask && lane_stride > 1;
     }
+    const Numbering numbers = numbering(problem_);
+    plan_.number_lane_stride = plan_.planes ? numbers.position_stride : numbers.channel_stride;
+    if (unbroken_) plan_.number_lane_stride = 1;
     Index sample_items = by_sample ? 1 : problem_.length;
     if (plan_.planes) {
       const View& input = problem_.operands[kInput];
@@ -128,17 +140,18 @@ class Planner {
     plan_.sample_items = divisor(std::max<Index>(sample_items, 1));
   }
 
-  Index steps() const { return ceil_div(ceil_div(items_, plan_.fold), plan_.step_items); }
+  Index steps() const { return ceil_div(ceil_div(items_, plan_.join), plan_.step_items); }
   Index strips() const { return ceil_div(problem_.channels, plan_.strip_channels); }
   Index all_strips() const { return problem_.groups * strips(); }
   Index resident_blocks() const {
     return Index{limits_.multiprocessors} * (most_threads_ / plan_.threads);
   }
 
-  // Chooses the strips, and the shape of a step, for blocks of about `threads`.
-  void cut(int threads) {
-    plan_.fold = 1;
-    plan_.planes ? cut_planes(threads) : cut_columns(threads);
+  // Chooses the strips, and the shape of a step, for blocks of about `threads`. A strip of columns
+  // takes about `bytes` of each row, where the layout leaves a choice.
+  void cut(int threads, Index bytes) {
+    plan_.join = 1;
+    plan_.planes ? cut_planes(threads) : cut_columns(threads, bytes);
   }
 
   void cut_planes(int threads) {
@@ -150,21 +163,21 @@ class Planner {
 
   void set_columns(Index channels, int threads) {
     plan_.strip_channels = int(channels);
-    plan_.pack_threads = int(ceil_div(channels * plan_.channel_columns * plan_.fold, lanes_));
+    plan_.pack_threads = int(ceil_div(channels * plan_.channel_columns * plan_.join, lanes_));
     if (std::max(plan_.pack_threads, plan_.strip_channels) > threads) threads = most_threads_;
-    const Index rows = ceil_div(items_, plan_.fold);
+    const Index rows = ceil_div(items_, plan_.join);
     plan_.step_items = int(std::clamp<Index>(rows, 1, threads / plan_.pack_threads));
     const Index needed = std::max(plan_.step_items * plan_.pack_threads, plan_.strip_channels);
     plan_.threads = int(round_up(needed, kWarpThreads));
   }
 
-  void cut_columns(int threads) {
+  void cut_columns(int threads, Index bytes) {
     const Index run = plan_.channel_columns, width = problem_.channels * run;
-    // Whole rows are folded until they end on a pack, if strips would be ragged or needless.
-    const Index fold = runs_to_align(width, kPackBytes);
-    if (unbroken_ && (fold > 1 || width * size_ <= kLineBytes) &&
-        problem_.channels <= most_threads_ && fold * width <= most_threads_ * lanes_) {
-      plan_.fold = int(fold);
+    // Whole rows are joined until they end on a pack, since strips would be ragged.
+    const Index join = runs_to_align(width, kPackBytes);
+    if (unbroken_ && join > 1 && problem_.channels <= most_threads_ &&
+        join * width <= most_threads_ * lanes_) {
+      plan_.join = int(join);
       return set_columns(problem_.channels, threads);
     }
     // A strip must end on a pack. One that a warp spans would waste sectors unless it ends on one.
@@ -179,16 +192,7 @@ class Planner {
     };
     // With strips one sector wide, a warp covers whole sectors of a transposed operand as well.
     if (transposes_) return set_bytes(kSectorBytes);
-    Index bytes = problem_.reduces() ? kLineBytes : 2 * kLineBytes;
     set_bytes(bytes);
-    if (problem_.reduces() && steps() > kFewSteps && all_strips() < limits_.multiprocessors) {
-      // Narrower strips may spare a small input the grid barrier, if rows start on sectors.
-      for (Index narrow = bytes / 2; narrow >= kSectorBytes; narrow /= 2) {
-        set_bytes(narrow);
-        if (steps() <= kFewSteps && width * size_ % kSectorBytes == 0) return;
-      }
-      return set_bytes(bytes);
-    }
     while (steps() < kBusySteps && plan_.strip_channels < most &&
            all_strips() >= 2 * limits_.multiprocessors) {
       set_bytes(bytes *= 2);
@@ -205,49 +209,122 @@ class Planner {
     if (!unbroken_ || !fits || !aligned || problem_.dtype == Dtype::kFloat64) return false;
     if (plan_.planes) return problem_.length % lanes_ == 0;
     const auto is_whole = [&](Index channels) {
-      return channels * plan_.channel_columns * plan_.fold % lanes_ == 0;
+      return channels * plan_.channel_columns * plan_.join % lanes_ == 0;
     };
     const Index all_rows = problem_.samples * plan_.sample_items.value;
     return is_whole(problem_.channels) && is_whole(plan_.strip_channels) &&
-           items_ % plan_.fold == 0 && all_rows % plan_.fold == 0;
+           items_ % plan_.join == 0 && all_rows % plan_.join == 0;
   }
 
-  // Whether what `strips` strips read while reducing is still in L2 when they apply.
-  bool stays_in_l2(Index strips) const {
-    const int operands = 1 + problem_.has(kGradOutput) + problem_.has(kResidual);
-    const Index elements = problem_.group_samples * problem_.length * plan_.strip_channels;
-    return std::min(strips, all_strips()) * elements * size_ * operands <= limits_.l2_bytes;
+  // Strips narrower than a cache line waste nothing if the rows start on sectors.
+  Index narrowest_bytes() const {
+    const bool on_sectors = problem_.channels * plan_.channel_columns * size_ % kSectorBytes == 0;
+    return !plan_.planes && on_sectors ? kSectorBytes : kLineBytes;
   }
 
-  Index count_slabs() const {
-    const Index resident = resident_blocks(), count = all_strips();
-    if (!problem_.reduces()) {
-      return std::min(ceil_div(kApplyWaves * resident, count), ceil_div(steps(), kPacksInFlight));
+  Index cache_bytes() const { return Index(limits_.l2_bytes * kCacheShare); }
+
+  // How many strips stay in L2 from their reducing to their applying, with all that they read and
+  // write. A problem that only reduces reads nothing twice.
+  Index cached_strips() const {
+    if (!problem_.applies()) return all_strips();
+    int operands = 0;
+    for (int each = 0; each < kOperandCount; ++each)
+      operands += each != kMask && problem_.has(each);
+    const Index channels = std::min<Index>(plan_.strip_channels, problem_.channels);
+    const Index elements = problem_.group_samples * problem_.length * channels;
+    return cache_bytes() / std::max<Index>(elements * size_ * operands, 1);
+  }
+
+  bool must_spread() const {
+    return problem_.elements() * size_ >= kSpreadBytes * limits_.multiprocessors;
+  }
+  Index spread_blocks() const { return Index(std::ceil(kFullEnough * limits_.multiprocessors)); }
+  // Whether the card stays full while it works through `blocks`, a round at a time.
+  bool fills_rounds(Index blocks) const {
+    return blocks >= kFullEnough * round_up(blocks, resident_blocks());
+  }
+
+  // Two small blocks share a multiprocessor, so that one reads while the other computes.
+  void cut_to_apply() {
+    cut(few_threads_, 2 * kLineBytes);
+    set_slabs(std::min(ceil_div(kApplyRounds * resident_blocks(), all_strips()),
+                       ceil_div(steps(), kPacksInFlight)),
+              all_strips());
+  }
+
+  // Looks for strips that one block each can take whole, so that no block needs another.
+  bool cut_to_own() {
+    for (Index bytes = kLineBytes; bytes >= narrowest_bytes(); bytes /= 2) {
+      // A block that has a multiprocessor to itself may as well be large.
+      cut(few_threads_, bytes);
+      const bool alone = all_strips() <= limits_.multiprocessors;
+      for (const bool large : {alone, !alone}) {
+        cut(large ? most_threads_ : few_threads_, bytes);
+        if (!suits_owning()) continue;
+        set_slabs(1, all_strips());
+        return true;
+      }
     }
-    const Index most = std::max<Index>(steps() / kBusySteps, 1);
-    const Index one_wave = std::clamp<Index>(resident / count, 1, most);
-    if (mode_ == LaunchMode::kOwned) return 1;
-    if (mode_ == LaunchMode::kCooperative) return one_wave;
-    if (!mode_ && steps() <= kFewSteps) return 1;
-    if (!mode_ && stays_in_l2(resident)) return one_wave;
-    // The input is read twice from memory anyway, so sharing strips only costs launches.
-    Index slabs = std::max<Index>(one_wave, mode_ ? 2 : 1);
-    while (slabs < most && count * slabs < kFullEnough * round_up(count * slabs, resident)) ++slabs;
-    return slabs;
+    return false;
   }
 
-  void choose_slabs() {
-    plan_.slab_steps =
-        int(std::max<Index>(ceil_div(steps(), std::max<Index>(count_slabs(), 1)), 1));
-    plan_.slabs = int(std::max<Index>(ceil_div(steps(), plan_.slab_steps), 1));
-    if (all_strips() * plan_.slabs > std::numeric_limits<int>::max()) {
+  bool suits_owning() const {
+    const Index count = all_strips(), resident = resident_blocks();
+    if (count < spread_blocks()) return !must_spread() && steps() <= kFewSteps;
+    const bool strands_blocks = resident == limits_.multiprocessors && !fills_rounds(count);
+    return !strands_blocks && std::min(count, resident) <= cached_strips();
+  }
+
+  // For an input that L2 cannot hold. Blocks share a few strips at a time, narrowed until they fit.
+  bool cut_into_waves() {
+    // Where L2 is small for the card, a wave would be over before its blocks had got going.
+    if (cache_bytes() < kFewSteps * kPackBytes * most_threads_ * limits_.multiprocessors) {
+      return false;
+    }
+    for (Index bytes = kLineBytes; bytes >= narrowest_bytes(); bytes /= 2) {
+      cut(few_threads_, bytes);
+      if (cached_strips() >= all_strips()) return false;
+      // With two strips in a wave, one is merged while the other is read.
+      if (cached_strips() < (bytes == narrowest_bytes() ? 1 : 2)) continue;
+      const Index wave = even_piece(all_strips(), cached_strips());
+      set_slabs(ceil_div(resident_blocks(), wave), wave);
+      return true;
+    }
+    return false;
+  }
+
+  // All strips in one wave. Large blocks leave fewer slabs to merge, if they can fill the card.
+  void cut_to_share() {
+    cut(most_threads_, kLineBytes);
+    if (resident_blocks() / all_strips() * all_strips() < kFullEnough * resident_blocks()) {
+      cut(few_threads_, kLineBytes);
+    }
+    const Index count = all_strips(), most = std::max<Index>(steps() / kBusySteps, 1);
+    Index slabs = std::clamp<Index>(resident_blocks() / count, 1, most);
+    // An input that is read from memory twice is large enough for several rounds.
+    while (cached_strips() < count && slabs < most && !fills_rounds(count * slabs)) ++slabs;
+    set_slabs(slabs, count);
+  }
+
+  void set_slabs(Index slabs, Index wave_strips) {
+    if (must_spread()) slabs = std::max(slabs, ceil_div(spread_blocks(), wave_strips));
+    const Index all_steps = std::max<Index>(steps(), 1);
+    slabs = std::clamp<Index>(slabs, 1, all_steps);
+    if (2 * all_strips() * slabs > std::numeric_limits<int>::max()) {
       throw std::length_error("bn_ext: too many channels and ghost batches for one CUDA launch");
     }
     plan_.strips = int(strips());
     plan_.all_strips = int(all_strips());
-    if (problem_.reduces() && plan_.slabs > kFewSlabs) {
-      plan_.bundle_slabs = int(std::ceil(std::sqrt(plan_.slabs)));
-      plan_.bundles = int(ceil_div(plan_.slabs, plan_.bundle_slabs));
+    plan_.wave_strips = int(wave_strips);
+    plan_.slabs = int(slabs);
+    plan_.slab_steps = int(all_steps / slabs);
+    plan_.longer_slabs = int(all_steps % slabs);
+    plan_.shares_strips = problem_.reduces() && slabs > 1;
+    plan_.uses_tickets = plan_.shares_strips && problem_.applies();
+    if (plan_.shares_strips && slabs > kFewSlabs) {
+      plan_.bundle_slabs = int(std::ceil(std::sqrt(slabs)));
+      plan_.bundles = int(ceil_div(slabs, plan_.bundle_slabs));
     }
   }
 
@@ -261,46 +338,27 @@ class Planner {
     plan_.counts_offset = 2 * plan_.products_offset;
     plan_.channel_sums_offset = plan_.counts_offset + slots * int(sizeof(uint16_t));
     const int row_bytes = plan_.strip_channels * compute_size;
-    plan_.shared_bytes =
-        std::max(plan_.channel_sums_offset + 3 * row_bytes, kCoefficientCount * row_bytes);
-  }
-
-  void choose_cooperation() {
-    plan_.runs_epilogue = problem_.has_epilogue() && problem_.groups == 1 && !problem_.corrections;
-    // With momentum=None every block reads the counter, after the first has advanced it.
-    const bool shares_counter =
-        plan_.runs_epilogue && problem_.running.cumulative && plan_.blocks() > 1;
-    plan_.cooperative = problem_.reduces() && (plan_.slabs > 1 || shares_counter);
-    const bool pays = mode_ ? mode_ != LaunchMode::kStaged : stays_in_l2(all_strips());
-    if (!pays || !problem_.applies() || plan_.blocks() > resident_blocks()) {
-      forgo_cooperation(plan_);
-    }
+    plan_.shared_bytes = kTaskBytes + std::max(plan_.channel_sums_offset + 3 * row_bytes,
+                                               kCoefficientCount * row_bytes);
   }
 
   const Problem& problem_;
   const Limits& limits_;
-  const std::optional<LaunchMode> mode_;
-  const int size_, lanes_, most_threads_;
+  const int size_, lanes_, most_threads_, few_threads_;
   bool unbroken_ = false, transposes_ = false;
-  Index items_ = 0;  // of one group, before folding
+  Index items_ = 0;  // of one group, before joining
   Plan plan_{};
 };
 
 }  // namespace
 
-Plan make_plan(const Problem& problem, const Limits& limits, std::optional<LaunchMode> mode) {
-  const Plan plan = Planner(problem, limits, mode).choose();
+Plan make_plan(const Problem& problem, const Limits& limits) {
+  const Plan plan = Planner(problem, limits).choose();
   Limits fewer = limits;
-  fewer.block_threads =
-      thread_limit(plan.lean, plan.planes, problem.backward, size_of(problem.dtype));
+  fewer.block_threads = thread_limit(plan.lean, problem.dropout.key, plan.planes, problem.backward,
+                                     size_of(problem.dtype));
   const bool stands = fewer.block_threads >= std::min(kMaxThreads, limits.block_threads);
-  return stands ? plan : Planner(problem, fewer, mode).choose();
-}
-
-void forgo_cooperation(Plan& plan) {
-  // Blocks that own their strips would have met only for the counter's sake.
-  if (plan.cooperative && plan.slabs == 1) plan.runs_epilogue = false;
-  plan.cooperative = false;
+  return stands ? plan : Planner(problem, fewer).choose();
 }
 
 }  // namespace bn::cuda

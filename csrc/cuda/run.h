@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "core/problem.h"
@@ -14,8 +15,11 @@ struct Context {
   void* stream;
   // Device memory that stays valid for the work enqueued during the call.
   std::function<double*(Index count)> allocate;
-  // Asked only if the call would gain from a cooperative launch.
-  bool (*may_cooperate)();
+};
+
+// The device's memory is full for now. A later call may succeed.
+struct OutOfMemory : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 // Why the kernels cannot run on a device, and what the user can do about it.
@@ -27,9 +31,5 @@ std::optional<Obstacle> find_obstacle(int device);
 
 void run(const Problem& problem, const Context& context);
 void run_epilogue(const Problem& problem, const Context& context);
-
-// For benchmarks: "owned", "cooperative" or "staged" wherever a problem allows it, or none to leave
-// the choice to the planner again. No call may be running meanwhile.
-void force_launch_mode(const std::optional<std::string>& name);
 
 }  // namespace bn::cuda

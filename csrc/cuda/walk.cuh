@@ -2,6 +2,7 @@
 // The general cursor follows them for any strides, alignment and mask.
 #pragma once
 
+#include "core/dropout.h"
 #include "cuda/pack.cuh"
 
 namespace bn::cuda {
@@ -57,19 +58,19 @@ class ColumnWalk {
         end_row_(problem.group_end(strip.group) * (problem.length ? plan.sample_items.value : 0)) {
     const int own_row = this_thread() / plan.pack_threads;
     const Index group_row = strip.group * problem.group_samples * plan.sample_items.value;
-    first_row_ = own_row < plan.step_items ? group_row + own_row * plan.fold : end_row_;
+    first_row_ = own_row < plan.step_items ? group_row + own_row * plan.join : end_row_;
   }
 
   // The steps, from the strip's first on, that hold a pack for this thread.
   BN_DEVICE int own_steps() const {
-    if (column_ >= width_ * plan_.fold || first_row_ >= end_row_) return 0;
+    if (column_ >= width_ * plan_.join || first_row_ >= end_row_) return 0;
     return int(divide(end_row_ - first_row_ - 1, plan_.step_span).quotient) + 1;
   }
 
   BN_DEVICE Site site(int step) const {
     const Index row = first_row_ + Index{step} * int(plan_.step_span.value);
     const auto [sample, position] = divide(row, plan_.sample_items);
-    const int rows = int(larger<Index>(smaller<Index>(end_row_ - row, plan_.fold), 0));
+    const int rows = int(larger<Index>(smaller<Index>(end_row_ - row, plan_.join), 0));
     return {sample, position, lanes_below<kLanes>(rows * width_ - column_)};
   }
 
@@ -79,7 +80,13 @@ class ColumnWalk {
     return {view.data, offset_of(view, site) + first_column_ * lane_stride, lane_stride};
   }
 
-  // Masked problems are never folded, so a pack lies in one position.
+  // The first lane's number for dropout.
+  BN_DEVICE Index number(Site site) const {
+    return numbering(problem_).of(site.sample, 0, site.position) +
+           first_column_ * plan_.number_lane_stride;
+  }
+
+  // Masked problems are never joined, so a pack lies in one position.
   BN_DEVICE unsigned unpadded_lanes(Site site) const {
     if (!site.lanes) return 0;
     const View& mask = problem_.operands[kMask];
@@ -102,8 +109,8 @@ class ColumnWalk {
   }
 
   BN_DEVICE SumGrid sum_grid() const {
-    const int row_step = plan_.fold > 1 ? width_ : plan_.pack_threads * kLanes;
-    const int rows = plan_.step_items * plan_.fold, run = plan_.channel_columns;
+    const int row_step = plan_.join > 1 ? width_ : plan_.pack_threads * kLanes;
+    const int rows = plan_.step_items * plan_.join, run = plan_.channel_columns;
     return rows < run ? SumGrid{run, row_step, rows, 1, run} : SumGrid{run, 1, run, row_step, rows};
   }
 
@@ -158,6 +165,10 @@ class PlaneWalk {
             view.position_stride};
   }
 
+  BN_DEVICE Index number(Site site) const {
+    return numbering(problem_).of(site.sample, channel_, site.position);
+  }
+
   BN_DEVICE unsigned unpadded_lanes(Site site) const {
     if (!site.lanes) return 0;
     const View& mask = problem_.operands[kMask];
@@ -206,6 +217,21 @@ class GeneralCursor {
 
   BN_DEVICE unsigned unpadded_lanes(bool wanted, Site site) const {
     return wanted && problem_.masked() ? walk_.unpadded_lanes(site) : site.lanes;
+  }
+
+  // Lanes with consecutive numbers share Philox's blocks. Otherwise each takes one of its own.
+  BN_DEVICE unsigned kept_lanes(const Draws& draws, Site site) const {
+    const Index first = walk_.number(site), stride = plan_.number_lane_stride;
+    unsigned kept = 0;
+#pragma unroll 1
+    for (int lane = 0; lane < Walk::kLanes;) {
+      const uint64_t number = first + lane * stride;
+      const int draw = int(number % kDrawsPerBlock),
+                taken = stride == 1 ? kDrawsPerBlock - draw : 1;
+      kept |= (draws.kept_in_block(number / kDrawsPerBlock) >> draw & ((1u << taken) - 1)) << lane;
+      lane += taken;
+    }
+    return kept;
   }
 
   BN_DEVICE void load_if(bool wanted, Operand operand, Site site, Pack<S>& pack) const {

@@ -14,13 +14,8 @@ from bn_ext._kernels import devices
 from tests.support.parity import assert_same_gradients, assert_same_state, check_step, twins
 from tests.support.targets import on_kernels
 
-# Blocks share these channels on the card, and would meet at a grid barrier.
+# Blocks share these channels on the card, and so need counters.
 SHARED = {"sim-tiny": (4000, 3), "sim-t4": (40_000, 3), "sim-h100": (40_000, 3)}
-
-
-def cooperates(card):
-    check_step(card, SHARED[card.name])
-    return any(launch["cooperative"] for launch in _kernels.module.take_launches())
 
 
 @pytest.mark.parametrize(
@@ -51,6 +46,15 @@ def test_each_device_is_probed_once(card, mishap):
     assert host.current_device == 0
 
 
+def test_no_memory_at_the_probe_is_not_remembered(card):
+    card.pose("out_of_memory")
+    with pytest.raises(torch.OutOfMemoryError, match="loading a kernel: out of memory"):
+        _kernels.module.cuda_obstacle(0)
+    _kernels.module.host.mishap = _kernels.module.Mishap.none
+    assert _kernels.module.cuda_obstacle(0) is None
+    check_step(card, (20, 5))
+
+
 def test_the_real_probe_survives_a_machine_without_a_gpu():
     if torch.cuda.is_available():
         pytest.skip("needs a machine without a GPU")
@@ -69,58 +73,66 @@ def test_the_device_is_restored_without_a_new_context(card, before):
     assert (host.current_device, host.devices_with_context) == (before, {before, 0, 2} - {None})
 
 
-@pytest.mark.parametrize("options", [{}, {"training": False}, {"ghost_batch_size": 2000}], ids=str)
-def test_a_call_asks_cuda_one_thing_besides_its_launches(card, options):
+@pytest.mark.parametrize(
+    ("shape", "options", "clears_counters"),
+    [
+        ((20, 5), {}, False),
+        ((20, 5), {"ghost_batch_size": 5}, True),
+        ((40_000, 3), {}, True),
+    ],
+    ids=str,
+)
+def test_what_a_call_asks_of_cuda_besides_its_launch(card, shape, options, clears_counters):
     _kernels.module.cuda_obstacle(0)
     _kernels.module.host.calls = []
-    check_step(card, SHARED[card.name], **options)
-    assert _kernels.module.host.calls == ["cuCtxGetDevice"] * 2
+    check_step(card, shape, **options)
+    calls = ["cuCtxGetDevice"] + ["cudaMemsetAsync"] * clears_counters
+    assert _kernels.module.host.calls == calls * 2
 
 
-def test_a_process_group_rules_out_cooperation(card, tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        assert not cooperates(card)
-    finally:
-        torch.distributed.destroy_process_group()
-    assert cooperates(card)
+def test_evaluation_asks_cuda_one_thing_besides_its_launch(card):
+    _kernels.module.cuda_obstacle(0)
+    _kernels.module.host.calls = []
+    with torch.no_grad(), on_kernels(1):
+        bn_ext.BatchNorm1d(3).eval()(torch.randn(SHARED[card.name]))
+    assert _kernels.module.host.calls == ["cuCtxGetDevice"]
 
 
-def test_the_environment_can_rule_out_cooperation(card, monkeypatch):
-    for setting, expected in [("0", False), ("1", True), ("", True)]:
-        monkeypatch.setenv("BN_EXT_COOPERATIVE", setting)
-        assert cooperates(card) == expected
-    monkeypatch.setenv("BN_EXT_COOPERATIVE", "no")
-    with pytest.raises(RuntimeError, match="BN_EXT_COOPERATIVE must be 0, 1 or unset, not 'no'"):
-        cooperates(card)
+def test_a_launch_lets_go_of_the_gil(card):
+    _kernels.module.host.held_gil = True
+    check_step(card, (20, 5))
+    assert not _kernels.module.host.held_gil
 
 
-def test_a_call_that_only_reduces_does_not_cooperate(card):
+def test_a_call_that_only_reduces_waits_for_nothing(card):
     input, gradient = torch.randn(2, *SHARED[card.name])
     layer = bn_ext.BatchNorm1d(3)
     output = layer(input)
     _kernels.module.take_launches()
     with on_kernels(1):
         output.backward(gradient)
-    launches = _kernels.module.take_launches()
-    assert launches[0]["slabs"] > 1 and not any(launch["cooperative"] for launch in launches)
+    (launch,) = _kernels.module.take_launches()
+    assert launch["slabs"] > 1 and not launch["tickets"]
     torch.testing.assert_close(layer.bias.grad, gradient.double().sum(0).float(), rtol=1e-4, atol=0)
 
 
 def test_no_memory_for_the_workspace_is_torchs_own_error(card):
     layer = bn_ext.BatchNorm1d(3)
-    card.pose("out_of_memory")
+    _kernels.module.cuda_obstacle(0)
+    _kernels.module.host.mishap = _kernels.module.Mishap.out_of_memory
     with pytest.raises(torch.OutOfMemoryError, match="could not allocate its workspace"):
         layer(torch.randn(SHARED[card.name]))
     assert layer.num_batches_tracked == 0
 
 
-def test_a_cuda_error_becomes_an_exception(card):
+def test_a_cuda_error_becomes_an_exception_and_spoils_no_later_call(card):
     layer = bn_ext.BatchNorm1d(3)
     card.pose("launch_fails")
     with pytest.raises(RuntimeError, match="CUDA error while launching a kernel: unspecified"):
-        layer(torch.randn(9, 3))
+        layer(torch.randn(SHARED[card.name]))
     assert layer.num_batches_tracked == 0
+    _kernels.module.host.mishap = _kernels.module.Mishap.none
+    check_step(card, SHARED[card.name])
 
 
 def configure_cuda(folder, programs, **variables):
@@ -130,7 +142,7 @@ def configure_cuda(folder, programs, **variables):
         (folder / name).chmod(0o755)
     found_first = {"CUDACXX": str(folder / "nvcc"), "PATH": f"{folder}:{os.environ['PATH']}"}
     return subprocess.run(
-        [sys.executable, "-m", "cmake", "-P", Path(__file__).parents[1] / "csrc/cmake/cuda.cmake"],
+        [sys.executable, "-m", "cmake", "-P", Path(__file__).parents[2] / "csrc/cmake/cuda.cmake"],
         env=os.environ | found_first | variables,
         capture_output=True,
         text=True,

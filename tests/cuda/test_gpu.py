@@ -1,19 +1,21 @@
 """What only a real GPU can show."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import bn_ext
-from bn_ext import _kernels
+from bn_ext import _collectives, _kernels
 from tests.support import oracle
 from tests.support.parity import assert_identical, check_step, randomized, step_bits
 from tests.support.targets import on_kernels
 
-# One block a strip, shared strips, folded rows, planes, ragged runs, and more than fits in L2.
-SHAPES = [(32, 256), (4096, 400), (200_000, 3), (8, 1, 160_000), (16, 256, 418), (400_000, 64)]
+# One block a strip, shared strips, joined rows, planes, ragged runs, and waves.
+SHAPES = [(32, 256), (4096, 400), (200_000, 3), (8, 1, 160_000), (16, 256, 418), (200_000, 64)]
 
 
 def job(gpu, shape, **options):
@@ -32,11 +34,9 @@ def test_images_with_relu_and_a_residual(gpu, shape, layout, dtypes):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_without_cooperation_a_step_passes_a_long_kernel(gpu, shape, monkeypatch):
+def test_a_step_passes_a_long_kernel(gpu, shape):
     arguments = job(gpu, shape)
     expected = step_bits(*arguments)
-    monkeypatch.setenv("BN_EXT_COOPERATIVE", "0")
-    step_bits(*arguments)
     other = torch.cuda.Stream()
     with torch.cuda.stream(other):
         torch.cuda._sleep(1_000_000_000)
@@ -49,7 +49,7 @@ def test_without_cooperation_a_step_passes_a_long_kernel(gpu, shape, monkeypatch
 
 
 @pytest.mark.parametrize("dtypes", ["float32", "bfloat16-mixed"])
-@pytest.mark.parametrize("shape", [*SHAPES, (1024, 1024, 3), (256, 8192)])
+@pytest.mark.parametrize("shape", [*SHAPES, (1024, 1024, 3), (256, 8192), (450_000, 32)])
 def test_full_size_shapes(gpu, shape, dtypes):
     check_step(gpu, shape, dtypes, momentum=None)
 
@@ -82,6 +82,21 @@ def test_the_current_stream_is_used_and_never_waited_for(gpu, shape):
         assert not stream.query()
     stream.synchronize()
     assert_identical(found, expected)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_several_streams_at_once(gpu, shape):
+    arguments = job(gpu, shape, momentum=None)
+    expected = step_bits(*arguments)
+    torch.cuda.synchronize()
+    found = []
+    for stream in [torch.cuda.Stream() for _ in range(4)]:
+        with torch.cuda.stream(stream), on_kernels(6):
+            # The streams are held up, so that their steps start together.
+            torch.cuda._sleep(100_000_000)
+            found += [step_bits(*arguments) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert_identical(found, [expected] * len(found))
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"ghost_batch_size": 4096}], ids=str)
@@ -143,18 +158,21 @@ def test_mixed_devices_raise(gpu):
 
 
 def test_one_rank_of_nccl(gpu, tmp_path):
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    layer, input, gradient = job(gpu, (4096, 400))
+    synchronized = bn_ext.convert(copy.deepcopy(layer), sync=True)
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
-        layer, input, gradient = job(gpu, (4096, 400))
-        synchronized = copy.deepcopy(layer)
-        # A world of one would skip the collectives.
-        synchronized._group = lambda: torch.distributed.group.WORLD
-        with on_kernels(6):
-            torch.testing.assert_close(
-                step_bits(synchronized, input, gradient), step_bits(layer, input, gradient)
-            )
+        with (
+            # A world of one would skip the collectives.
+            mock.patch.object(_collectives, "active_group", return_value=dist.group.WORLD),
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+            on_kernels(4),
+        ):
+            found = step_bits(synchronized, input, gradient)
     finally:
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
+    assert sum(event.name.startswith("c10d::") for event in profile.events()) == 2
+    torch.testing.assert_close(found, step_bits(layer, input, gradient))
 
 
 @pytest.mark.parametrize("dtypes", ["float32", "float16-mixed"])
@@ -162,6 +180,7 @@ def test_small_cases_for_compute_sanitizer(gpu, dtypes):
     # Lean columns in bundles, lean ragged runs, and lean planes.
     for shape in [(140_000, 8), (9, 16, 49), (13, 3, 72)]:
         check_step(gpu, shape, dtypes, activation="relu", residual=True)
+    check_step(gpu, (9000, 40), dtypes, momentum=None, ghost_batch_size=4000)
     for shape in [(20, 5), (3000, 33), (40, 6, 3), (3, 5, 1031)]:
         check_step(gpu, shape, dtypes, momentum=None)
         lengths = torch.randint(1, (*shape, 1)[2] + 1, shape[:1])

@@ -1,4 +1,4 @@
-"""The simulator catches what a GPU would, and the planner reaches each of its modes on it."""
+"""The simulator catches what a GPU would, and the planner reaches each kind of launch on it."""
 
 import itertools
 import subprocess
@@ -27,7 +27,8 @@ from tests.support.targets import on_kernels
         ("misaligned-load", "none", "misaligned vector access"),
         ("no-opt-in", "none", "invalid argument"),
         ("too-many-threads", "none", "invalid configuration"),
-        ("grid-too-large", "none", "does not fit the card"),
+        ("waits-by-block-number", "none", "deadlock"),
+        ("no-release", "thread", "data race"),
     ],
 )
 def test_planted_faults(simulator_folder, fault, sanitizer, report):
@@ -39,18 +40,19 @@ def test_planted_faults(simulator_folder, fault, sanitizer, report):
     assert (report or "") in ended.stderr
 
 
-MODES = {
+KINDS = {
     "one block owns its channels": lambda plan: plan["reduces"] and plan["slabs"] == 1,
-    "blocks meet at a barrier": lambda plan: plan["slabs"] > 1 and plan["cooperative"],
-    "a launch for each stage": lambda plan: plan["stages"] == 1,
+    "blocks share channels": lambda plan: plan["tickets"] and not plan["bundles"],
+    "slabs in bundles": lambda plan: plan["bundles"] > 0,
+    "several waves": lambda plan: plan["wave_strips"] < plan["strips"],
     "several tiles": lambda plan: plan["slab_steps"] > 64,
     "apply only": lambda plan: not plan["reduces"],
     "lean planes": lambda plan: plan["planes"] and plan["lean"],
     "skewed planes": lambda plan: plan["skewed"],
     "short runs as columns": lambda plan: 1 < plan["channel_columns"] < 32,
     "ragged runs as lean columns": lambda plan: plan["channel_columns"] > 32 and plan["lean"],
-    "lean folded rows": lambda plan: plan["fold"] > 1 and plan["lean"],
-    "ragged folded rows": lambda plan: plan["fold"] > 1 and not plan["lean"],
+    "lean joined rows": lambda plan: plan["join"] > 1 and plan["lean"],
+    "ragged joined rows": lambda plan: plan["join"] > 1 and not plan["lean"],
 }
 SMALL_SHAPES = [(20, 40), (4000, 3), (4001, 3), (40, 6, 3), (3, 5, 131), (3, 5, 128), (9, 8, 49)]
 LARGE_SHAPES = {
@@ -59,18 +61,19 @@ LARGE_SHAPES = {
     "sim-h100": [(70_000, 64), (2, 1, 2_000_000), (570_000, 32)],
 }
 MULTIPROCESSORS = {"sim-tiny": 3, "sim-t4": 40, "sim-h100": 132}
+# The tiny card never has enough slabs for bundles, and a T4's L2 is too small for waves.
+MISSING = {"sim-tiny": ["slabs in bundles"], "sim-t4": ["several waves"], "sim-h100": []}
 
 
-def test_every_mode_is_reached_and_right(card):
+def test_every_kind_of_launch_is_reached_and_right(card):
     for shape in SMALL_SHAPES + LARGE_SHAPES[card.name]:
         check_step(card, shape)
     check_step(card, (300, 40), training=False)
     launches = _kernels.module.take_launches()
-    assert [name for name, holds in MODES.items() if not any(map(holds, launches))] == []
-    # The tiny card never has enough slabs for bundles.
-    assert max(plan["grid_barriers"] for plan in launches) == (1 if card.name == "sim-tiny" else 2)
+    missing = [name for name, holds in KINDS.items() if not any(map(holds, launches))]
+    assert missing == MISSING[card.name]
     for plan in launches:
-        assert plan["grid_barriers"] == plan["cooperative"] * (1 + bool(plan["bundles"]))
+        assert plan["announcements"] == plan["tickets"] * plan["strips"]
 
 
 @pytest.mark.parametrize("dtypes", ["float32", "float16-mixed", "bfloat16-mixed"])
@@ -86,19 +89,6 @@ def test_aligned_unbroken_input_takes_the_lean_loops(path, activation, dtypes):
         assert all(plan["lean"] for plan in _kernels.module.take_launches())
 
 
-@pytest.mark.parametrize("dtypes", ["float32", "bfloat16-mixed"])
-@pytest.mark.parametrize("mode", ["owned", "cooperative", "staged"])
-def test_a_benchmark_can_force_each_launch_mode(card, mode, dtypes):
-    _kernels.module.force_launch_mode(mode)
-    for shape in [(9000, 16), (41, 1, 4000)]:
-        check_step(card, shape, dtypes)
-        for plan in _kernels.module.take_launches():
-            assert (plan["slabs"] == 1) == (mode == "owned")
-            assert plan["cooperative"] == (mode == "cooperative")
-    with pytest.raises(ValueError, match="owned, cooperative and staged, not fast"):
-        _kernels.module.force_launch_mode("fast")
-
-
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("dtypes", ["float32", "float64"])
 def test_merging_slabs_keeps_an_offset_accurate(card, dtypes, masked):
@@ -110,9 +100,11 @@ def test_merging_slabs_keeps_an_offset_accurate(card, dtypes, masked):
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("momentum", [0.1, None])
-def test_forward_and_backward_are_one_launch_each(card, momentum, training):
+@pytest.mark.parametrize("ghosts", [False, True])
+def test_forward_and_backward_are_one_launch_each(card, ghosts, momentum, training):
     for shape in SMALL_SHAPES:
-        check_step(card, shape, training=training, momentum=momentum, activation="relu")
+        options = {"momentum": momentum, "ghost_batch_size": shape[0] // 3 + 1 if ghosts else None}
+        check_step(card, shape, training=training, activation="relu", **options)
         assert [plan["backward"] for plan in _kernels.module.take_launches()] == [False, True]
 
 
@@ -120,13 +112,13 @@ def plan_of(input, **options):
     _kernels.module.host.runs_kernels = False
     with torch.no_grad(), on_kernels(1):
         LAYERS[input.dim()](input.shape[1], **options)(input)
-    return _kernels.module.take_launches(with_sectors=True)[0]
+    return _kernels.module.take_launches(counts=True)[0]
 
 
 @pytest.mark.parametrize("shape", [(200_000, 3), (1024, 256), (8, 1, 160_000), (1024, 1024, 3)])
 def test_awkward_shapes_spread_over_the_card(card, shape):
     plan = plan_of(torch.empty(shape))
-    # A block of a few steps is over sooner than the grid barrier that sharing them would need.
+    # A block of a few steps is over sooner than blocks could pass each other their totals.
     assert plan["blocks"] >= 0.85 * MULTIPROCESSORS[card.name] or plan["slab_steps"] <= 16, plan
 
 
@@ -143,13 +135,27 @@ def test_the_sector_count_sees_waste(card):
     assert plan_of(torch.empty(64, 4, 8000)[..., ::8])["sector_share"] < 0.25
 
 
+# With one resident block, waiting for a block that has not started would never end.
+SCHEDULES = [(1, "random"), (2, "newest_first"), (3, "oldest_first"), (40, "newest_first")]
+
+
 @pytest.mark.parametrize("momentum", [0.1, None])
-@pytest.mark.parametrize("shape", [(70_000, 3), (700, 40), (3, 2, 9001), (20, 300)])
-def test_no_schedule_and_no_refusal_changes_a_bit(card, shape, momentum):
-    job = randomized(bn_ext.BatchNorm1d(shape[1], momentum=momentum)), *torch.randn(2, *shape) + 9
+@pytest.mark.parametrize(
+    ("shape", "ghost_batch_size"),
+    [
+        ((70_000, 3), None),
+        ((700, 40), None),
+        ((3, 2, 9001), None),
+        ((20, 300), None),
+        ((9000, 8), 4000),
+    ],
+)
+def test_every_schedule_finishes_with_the_same_bits(card, shape, ghost_batch_size, momentum):
+    layer = bn_ext.BatchNorm1d(shape[1], momentum=momentum, ghost_batch_size=ghost_batch_size)
+    job = randomized(layer), *torch.randn(2, *shape) + 9
     expected = step_bits(*job)
-    for seed, mishap in enumerate(["none", "cooperation_refused", "cooperation_unsupported"]):
-        card.pose(mishap, seed + 2)
-        assert_identical(step_bits(*job), expected)
-        launches = _kernels.module.take_launches()
-        assert mishap == "none" or not any(plan["cooperative"] for plan in launches)
+    for seed, (resident_blocks, order) in enumerate(SCHEDULES):
+        card.pose(seed=seed + 2)
+        _kernels.module.set_schedule(resident_blocks, getattr(_kernels.module.Order, order))
+        with on_kernels(2):
+            assert_identical(step_bits(*job), expected)

@@ -28,7 +28,7 @@ function(simulate target sanitizer)
 endfunction()
 
 add_binding(devices.cpp)
-target_sources(_C PRIVATE ${BN_CUDA_SOURCES} sectors.cpp)
+target_sources(_C PRIVATE ${BN_CUDA_SOURCES} reuse.cpp sectors.cpp)
 simulate(_C ${BN_SANITIZER})
 # The simulated card has no lock of its own.
 target_compile_definitions(_C PRIVATE BN_NEEDS_GIL)

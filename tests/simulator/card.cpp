@@ -58,38 +58,30 @@ void pose_as(const std::string& name, Mishap mishap) {
                                    [&](const Card& each) { return name == each.name; });
   if (found == std::end(kCards)) throw std::invalid_argument("no card is called " + name);
   card = *found;
-  host = {mishap, 0, {0}, {}, true};
+  host = {mishap, 0, {0}, {}};
+  schedule = {};
 }
 
 cudaError_t load_kernel() {
   host.calls.push_back("cudaFuncGetAttributes");
   if (host.mishap == Mishap::kDeviceBusy) return cudaErrorDevicesUnavailable;
+  if (host.mishap == Mishap::kOutOfMemory) return cudaErrorMemoryAllocation;
   return host.mishap == Mishap::kNoImage ? cudaErrorNoKernelImageForDevice : cudaSuccess;
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* argument,
                    const std::function<void()>& body) {
-  const Grid grid{config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes,
-                  config.numAttrs > 0 && config.attrs[0].val.cooperative};
+  const Grid grid{config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes};
   if (host.current_device != 0) fail("a launch on another device than that of the tensors");
   if (host.mishap == Mishap::kLaunchFails) return cudaErrorLaunchFailure;
   if (grid.blocks < 1 || int(grid.blocks) < 0 || grid.threads < 1 ||
       grid.threads > unsigned(card.block_threads)) {
     return cudaErrorInvalidConfiguration;
   }
-  if (grid.shared_bytes > kBlockSharedBytes || !resident_blocks(grid.threads, grid.shared_bytes)) {
-    return cudaErrorInvalidValue;
-  }
-  if (grid.cooperative) {
-    if (host.mishap == Mishap::kCooperationUnsupported) fail("this card has no cooperative launch");
-    if (host.mishap == Mishap::kCooperationRefused) return cudaErrorCooperativeLaunchTooLarge;
-    // A real card would only refuse, but the fallback would then hide a fault of the planner.
-    if (int(grid.blocks) > resident_blocks(grid.threads, grid.shared_bytes)) {
-      fail("a cooperative grid does not fit the card");
-    }
-  }
-  const int grid_barriers = host.runs_kernels ? run_grid(grid, body) : 0;
-  if (launch_observer) launch_observer(argument, grid.blocks, grid_barriers);
+  const int resident = resident_blocks(grid.threads, grid.shared_bytes);
+  if (grid.shared_bytes > kBlockSharedBytes || !resident) return cudaErrorInvalidValue;
+  const int announcements = host.runs_kernels ? run_grid(grid, body) : 0;
+  if (launch_observer) launch_observer(argument, {int(grid.blocks), resident, announcements});
   return cudaSuccess;
 }
 
@@ -105,6 +97,12 @@ cudaError_t cudaGetLastError() {
   return cudaSuccess;
 }
 
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
+  simulator::host.calls.push_back("cudaMemsetAsync");
+  memset(memory, value, bytes);
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int device) {
   using simulator::host;
   host.calls.push_back("cudaSetDevice");
@@ -117,8 +115,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   using namespace simulator;
   host.calls.push_back("cudaDeviceGetAttribute");
   if (host.mishap == Mishap::kDriverTooOld) return cudaErrorInsufficientDriver;
-  const int values[] = {card.multiprocessors,   card.block_threads,
-                        card.l2_bytes,          host.mishap != Mishap::kCooperationUnsupported,
+  const int values[] = {card.multiprocessors, card.block_threads, card.l2_bytes,
                         card.architecture / 10, card.architecture % 10};
   *value = values[which];
   return cudaSuccess;
@@ -129,8 +126,7 @@ const char* cudaGetErrorString(cudaError_t error) {
                                        "invalid argument",
                                        "invalid configuration argument",
                                        "unspecified launch failure",
-                                       "too many blocks in cooperative launch",
-                                       "operation not supported",
+                                       "out of memory",
                                        "driver version is insufficient",
                                        "no kernel image is available",
                                        "invalid device function",

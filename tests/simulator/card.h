@@ -21,13 +21,11 @@ struct Card {
 
 enum class Mishap {
   kNone,
-  kCooperationUnsupported,  // as the device's attribute says
-  kCooperationRefused,      // only at the launch, as on a share of a card
   kLaunchFails,
   kDriverTooOld,
   kNoImage,      // the build has no code for the card
   kDeviceBusy,   // another process has it in exclusive mode
-  kOutOfMemory,  // for the workspace
+  kOutOfMemory,  // for the workspace, and for loading the kernels
 };
 
 // What CUDA keeps for the process. All the devices are the same card.
@@ -36,14 +34,22 @@ struct Host {
   std::optional<int> current_device;  // none until the thread has a context
   std::set<int> devices_with_context;
   std::vector<std::string> calls;  // of the runtime and the driver, besides launches
+  bool held_gil = false;           // during the last call
   bool runs_kernels = true;        // false only checks and observes the launches
 };
 inline Host host;
 
-// "tiny", "many", "t4" or "h100". It starts the host afresh, with device 0 current.
+// "tiny", "many", "t4" or "h100". It starts the host and the schedule afresh, with device 0
+// current.
 void pose_as(const std::string& name, Mishap mishap = Mishap::kNone);
 
-// Sees each launch: the kernel's argument, its blocks, and the grid barriers that they passed.
-inline std::function<void(const void* argument, int blocks, int grid_barriers)> launch_observer;
+struct Outcome {
+  int blocks;
+  int resident_blocks;  // that the card could hold at once
+  int announcements;    // see run_grid
+};
+
+// Sees each launch, with the kernel's argument.
+inline std::function<void(const void* argument, Outcome outcome)> launch_observer;
 
 }  // namespace simulator

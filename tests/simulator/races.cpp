@@ -1,11 +1,15 @@
-// Small grids of the real kernels in each mode, for ThreadSanitizer to watch.
+// Small grids of the real kernels in each kind of launch, for ThreadSanitizer to watch. An argument
+// names an ordering for the atomics to ignore, and must then make it report a race.
 #include <cmath>
 #include <cstdio>
 #include <list>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "card.h"
 #include "cuda/device.h"
+#include "cuda/launch.h"
 
 namespace {
 
@@ -30,8 +34,7 @@ bool train_one_step(Shape shape, bool extras) {
   std::vector<double> statistics(shape.groups * 3 * shape.channels);
   std::list<std::vector<double>> workspace;
   const cuda::Context context{0, nullptr,
-                              [&](Index size) { return workspace.emplace_back(size).data(); },
-                              [] { return true; }};
+                              [&](Index size) { return workspace.emplace_back(size, NAN).data(); }};
   const auto view = [&](std::vector<float>& values) {
     return View{bytes(values), shape.channels * shape.length, shape.length, 1};
   };
@@ -70,18 +73,29 @@ bool train_one_step(Shape shape, bool extras) {
 
 }  // namespace
 
-int main() {
-  constexpr Shape kShapes[] = {{9, 40, 1, 1},   {3000, 3, 1, 1}, {300, 72, 1, 1}, {61, 5, 3, 1},
-                               {3, 9, 67, 1},   {4, 1, 2000, 1}, {90, 12, 1, 3},  {6, 2, 701, 2},
-                               {9001, 3, 1, 1}, {5, 4, 37, 1}};
-  for (const auto mishap : {simulator::Mishap::kNone, simulator::Mishap::kCooperationRefused}) {
+int main(int count, char** arguments) {
+  const std::map<std::string, int> orderings{
+      {"acquire", __ATOMIC_ACQUIRE}, {"release", __ATOMIC_RELEASE}, {"acq_rel", __ATOMIC_ACQ_REL}};
+  bool had_bundles = false, had_waves = false;
+  simulator::launch_observer = [&](const void* argument, simulator::Outcome) {
+    const cuda::Plan& plan = static_cast<const cuda::Launch*>(argument)->plan;
+    had_bundles |= plan.bundles > 0;
+    had_waves |= plan.uses_tickets && plan.wave_strips < plan.all_strips;
+  };
+  constexpr Shape kShapes[] = {{3000, 3, 1, 1},  {9, 40, 1, 1},   {300, 72, 1, 1}, {61, 5, 3, 1},
+                               {3, 9, 67, 1},    {4, 1, 2000, 1}, {90, 12, 1, 3},  {6, 2, 701, 2},
+                               {18001, 3, 1, 1}, {5, 4, 37, 1},   {6000, 3, 1, 2}};
+  for (const auto order : {simulator::Order::kRandom, simulator::Order::kNewestFirst}) {
     for (const char* card : {"tiny", "many"}) {
-      simulator::pose_as(card, mishap);
+      simulator::pose_as(card);
       cuda::forget_probes();
+      // Every block has fibers of its own. Passing them on would order the blocks.
+      simulator::schedule = {~0u, order, count > 1 ? orderings.at(arguments[1]) : -1};
       for (const Shape shape : kShapes) {
         if (!train_one_step(shape, false) || !train_one_step(shape, true)) return 1;
       }
     }
   }
-  puts("no races");
+  puts(had_bundles && had_waves ? "no races" : "the shapes miss a kind of launch");
+  return !(had_bundles && had_waves);
 }

@@ -4,7 +4,8 @@
 #include <set>
 #include <tuple>
 
-#include "cuda/kernel.cuh"
+#include "cuda/task.h"
+#include "cuda/walk.cuh"
 
 namespace simulator {
 namespace {
@@ -22,10 +23,13 @@ using Requests = std::map<Request, std::set<uintptr_t>>;  // the elements that e
 template <class S, class Walk>
 void record_thread(const Launch& launch, int block, Requests& requests) {
   const Plan& plan = launch.plan;
-  const Task task = task_of(launch.problem, plan, block);
+  Plan strip_by_strip = plan;
+  strip_by_strip.uses_tickets = false;
+  const Task task = task_of(launch.problem, strip_by_strip, block);
   const Walk walk(launch.problem, plan, task.strip);
-  const int first = task.slab * plan.slab_steps, warp = this_thread() / kWarpThreads;
-  for (int step = first; step < first + smaller(plan.slab_steps, kSampledSteps); ++step) {
+  const int warp = this_thread() / kWarpThreads;
+  const int end = smaller(task.end_step, task.first_step + kSampledSteps);
+  for (int step = task.first_step; step < end; ++step) {
     const Site site = walk.site(step);
     for (const Operand operand : {kInput, kResidual, kGradOutput, kOutput, kGradResidual}) {
       if (!launch.problem.has(operand)) continue;
@@ -46,8 +50,8 @@ void record_thread(const Launch& launch, int block, Requests& requests) {
 double sector_share(const Launch& launch) {
   Requests requests;
   // Neighbouring blocks, since their strips cycle through the alignments.
-  for (int block = 0; block < smaller(launch.plan.blocks(), kSampledBlocks); ++block) {
-    run_grid({1, unsigned(launch.plan.threads), 0, false}, [&] {
+  for (int block = 0; block < smaller<int>(launch.plan.all_slabs(), kSampledBlocks); ++block) {
+    run_grid({1, unsigned(launch.plan.threads), 0}, [&] {
       with_storage_type(launch.problem.dtype, [&](auto type) {
         using S = decltype(type);
         launch.plan.planes ? record_thread<S, PlaneWalk<S>>(launch, block, requests)

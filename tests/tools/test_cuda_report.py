@@ -1,8 +1,14 @@
-"""The report counts machine code rightly, and so would notice a loop that is over budget."""
+"""The report counts rightly, and so would notice a loop or a plan that is over budget."""
+
+import math
+import random
 
 import pytest
+import torch
 
-from tools.cuda_report import breaches
+from bn_ext import _kernels
+from tests.support.targets import Target
+from tools.cuda_report import Workload, breaches, launches_of, plan_breaches
 from tools.machine_code import Kernel, parse_code
 
 LOADS = [f"@P0 LDG.E.128 R{16 + 4 * i}, desc[UR4][R2.64]" for i in range(8)]
@@ -57,3 +63,54 @@ def test_double_instructions_follow_the_costlier_branch_and_no_subroutine():
     branches = ["@P0 BRA 0x30", double, "BRA 0x50", double, "F2F.F32.F64 R0, R2"]
     code = listing(*branches, "CALL.REL.NOINC 0x80", double, "EXIT", double, "RET.REL.NODEC R4 0x0")
     assert kernel_of(code).double_instructions == 3
+
+
+GOOD_PLAN = {"backward": False, "wave_strips": 17, "slabs": 7, "bytes_between_reads": 25 << 20}
+
+
+@pytest.mark.parametrize(
+    ("shape", "launches", "found"),
+    [
+        ((4096, 400), [GOOD_PLAN], []),
+        ((4096, 400), [GOOD_PLAN] * 2, ["it takes 2 launches"]),
+        ((4096, 400), [GOOD_PLAN | {"slabs": 6}], ["it uses 102 multiprocessors"]),
+        ((1024, 400), [GOOD_PLAN | {"slabs": 6}], []),
+        (
+            (400_000, 64),
+            [GOOD_PLAN | {"bytes_between_reads": 26 << 20}],
+            ["it touches 26.0 MiB between two reads"],
+        ),
+        ((500_000, 64), [GOOD_PLAN | {"bytes_between_reads": 26 << 20}], []),
+    ],
+)
+def test_each_count_of_a_plan_is_enforced(shape, launches, found):
+    assert list(plan_breaches(Workload("", shape), torch.float32, launches)) == found
+
+
+@pytest.fixture
+def planner(simulator_folder):
+    with Target("sim-h100", simulator_folder).activated():
+        _kernels.module.host.runs_kernels = False
+        yield
+
+
+def test_the_bytes_between_two_reads_are_those_of_every_operand(planner):
+    launches = launches_of(Workload("", (256, 8192)), torch.float32)
+    assert [plan["bytes_between_reads"] for (plan,) in launches.values()] == [16 << 20, 24 << 20]
+
+
+def test_random_shapes_meet_the_counts(planner):
+    chance = random.Random(0)
+
+    def size(low, high):
+        return round(math.exp(chance.uniform(math.log(low), math.log(high))))
+
+    for _ in range(60):
+        channels = size(1, 500) * chance.choice([1, 16])
+        positions = chance.choice([(), (size(2, 3000),), (size(2, 30), size(2, 30))])
+        samples = max(size(1e6, 6e7) // (channels * math.prod(positions)), 2)
+        layout = chance.choice(["contiguous", "transposed"])
+        workload = Workload("", (samples, channels, *positions), layout)
+        dtype = chance.choice([torch.float32, torch.bfloat16])
+        for launches in launches_of(workload, dtype).values():
+            assert list(plan_breaches(workload, dtype, launches)) == [], (workload, dtype)

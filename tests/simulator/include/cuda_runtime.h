@@ -10,8 +10,7 @@ enum cudaError_t {
   cudaErrorInvalidValue,
   cudaErrorInvalidConfiguration,
   cudaErrorLaunchFailure,
-  cudaErrorCooperativeLaunchTooLarge,
-  cudaErrorNotSupported,
+  cudaErrorMemoryAllocation,
   cudaErrorInsufficientDriver,
   cudaErrorNoKernelImageForDevice,
   cudaErrorInvalidDeviceFunction,
@@ -22,29 +21,18 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxThreadsPerBlock,
   cudaDevAttrL2CacheSize,
-  cudaDevAttrCooperativeLaunch,
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrComputeCapabilityMinor
 };
-enum cudaLaunchAttributeID { cudaLaunchAttributeCooperative };
 
 using cudaStream_t = void*;
 
 struct cudaFuncAttributes {};
 
-struct cudaLaunchAttribute {
-  cudaLaunchAttributeID id;
-  struct {
-    int cooperative;
-  } val;
-};
-
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
-  cudaLaunchAttribute* attrs;
-  unsigned numAttrs;
 };
 
 namespace simulator {
@@ -56,6 +44,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* argument,
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream);
 cudaError_t cudaSetDevice(int device);
 
 template <class Argument>

@@ -48,6 +48,8 @@ T __shfl_xor_sync(unsigned lanes, T value, int lane_mask, int site = __builtin_L
 // Fibers take turns, so any addition is atomic. ThreadSanitizer still sees a racing reader.
 inline void atomicAdd(unsigned long long* address, unsigned long long value) { *address += value; }
 
+inline void __nanosleep(unsigned) { simulator::sleep_until_a_write(); }
+
 inline int __clz(int value) { return __builtin_clz(value); }
 inline int __ffs(int value) { return __builtin_ffs(value); }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return uint64_t(__uint128_t(a) * b >> 64); }
