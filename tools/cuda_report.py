@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 import bn_ext
-from benchmarks.report import table
-from benchmarks.settings import WORKLOADS, Workload
+from benchmarks.harness.report import table
+from benchmarks.harness.settings import WORKLOADS, Workload
 from bn_ext import _kernels
 from tests.support.targets import Target, on_kernels
 from tools.machine_code import read_kernels

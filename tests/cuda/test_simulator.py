@@ -58,7 +58,7 @@ SMALL_SHAPES = [(20, 40), (4000, 3), (4001, 3), (40, 6, 3), (3, 5, 131), (3, 5, 
 LARGE_SHAPES = {
     "sim-tiny": [(600, 32), (3000, 32), (200, 200), (2, 1, 30_000)],
     "sim-t4": [(12_000, 32), (2, 1, 200_000), (60_000, 96)],
-    "sim-h100": [(70_000, 64), (2, 1, 2_000_000), (570_000, 32)],
+    "sim-h100": [(12_000, 8), (70_000, 64), (2, 1, 2_000_000), (570_000, 32)],
 }
 MULTIPROCESSORS = {"sim-tiny": 3, "sim-t4": 40, "sim-h100": 132}
 # The tiny card never has enough slabs for bundles, and a T4's L2 is too small for waves.

@@ -5,8 +5,8 @@ include(../../csrc/cmake/common.cmake)
 
 set(BN_SANITIZER "none" CACHE STRING "What watches the module: none or address")
 include_directories(. include)
-set_source_files_properties(${BN_CUDA_SOURCES} sectors.cpp PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-                            "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
+set_source_files_properties(${BN_CUDA_SOURCES} faults.cpp sectors.cpp PROPERTIES LANGUAGE CXX
+                            COMPILE_OPTIONS "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
 
 if(APPLE)
   # Its ucontext.h asks for the first, which alone would hide much else.
