@@ -9,6 +9,7 @@ import torch
 import bn_ext
 from bn_ext import _kernels
 from bn_ext._spec.activations import ACTIVATIONS
+from bn_ext._spec.call import Call
 from tests.support.parity import LAYERS, assert_identical, check_step, randomized, step_bits
 from tests.support.targets import on_kernels
 
@@ -106,6 +107,19 @@ def test_forward_and_backward_are_one_launch_each(card, ghosts, momentum, traini
         options = {"momentum": momentum, "ghost_batch_size": shape[0] // 3 + 1 if ghosts else None}
         check_step(card, shape, training=training, activation="relu", **options)
         assert [plan["backward"] for plan in _kernels.module.take_launches()] == [False, True]
+
+
+@pytest.mark.parametrize("ghost_batch_size", [None, 9000])
+def test_a_pool_gets_each_batch_once_and_the_buffers_none(card, ghost_batch_size):
+    input, pool = torch.randn(20_000, 40), torch.zeros(1, 3, 40, dtype=torch.float64)
+    mean, variance = torch.zeros(40), torch.ones(40)
+    call = Call(training=True, update=True, ghost_batch_size=ghost_batch_size, pool=pool)
+    call = call._replace(running_mean=mean, running_var=variance, momentum=None)
+    _kernels.module.forward(input, None, None, None, call)
+    exact = input.double()
+    assert pool[0, 0].eq(len(input)).all() and not mean.any() and variance.eq(1).all()
+    torch.testing.assert_close(pool[0, 1], exact.mean(0), rtol=0, atol=1e-6)
+    torch.testing.assert_close(pool[0, 2], exact.var(0) * (len(input) - 1), rtol=1e-6, atol=0)
 
 
 def plan_of(input, **options):
