@@ -5,8 +5,8 @@ include(../../csrc/cmake/common.cmake)
 
 set(BN_SANITIZER "none" CACHE STRING "What watches the module: none or address")
 include_directories(. include)
-set_source_files_properties(${BN_CUDA_SOURCES} sectors.cpp PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-                            "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
+set_source_files_properties(${BN_CUDA_SOURCES} faults.cpp sectors.cpp PROPERTIES LANGUAGE CXX
+                            COMPILE_OPTIONS "-xc++;-Wno-unknown-pragmas;-fno-strict-aliasing")
 
 if(APPLE)
   # Its ucontext.h asks for the first, which alone would hide much else.
@@ -28,7 +28,7 @@ function(simulate target sanitizer)
 endfunction()
 
 add_binding(devices.cpp)
-target_sources(_C PRIVATE ${BN_CUDA_SOURCES} sectors.cpp)
+target_sources(_C PRIVATE ${BN_CUDA_SOURCES} reuse.cpp sectors.cpp)
 simulate(_C ${BN_SANITIZER})
 # The simulated card has no lock of its own.
 target_compile_definitions(_C PRIVATE BN_NEEDS_GIL)
