@@ -3,6 +3,7 @@
 from bn_ext import _kernels, _pickles  # noqa: F401
 from bn_ext._convert.conversion import convert, revert
 from bn_ext._convert.frozen import declare_frozen
+from bn_ext._fold.folding import fold
 from bn_ext._kernels import connection as _connection
 from bn_ext._kernels.explanation import explain
 from bn_ext._memory.block import save_memory
@@ -36,6 +37,7 @@ __all__ = [
     "convert",
     "declare_frozen",
     "explain",
+    "fold",
     "pool_statistics",
     "revert",
     "save_memory",
