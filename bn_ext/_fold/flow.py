@@ -83,7 +83,10 @@ class Flow(TorchFunctionMode):
         for name, module in model.named_modules():
             vars(module)["forward"] = self._recording_forward(name, module)
         output = example.run(model, self)
-        gc.collect()
+        # A cycle of garbage must not pass for a use. Collecting is slow, and seldom needed.
+        inner = [each for each in self._values.values() if each.source and len(each.uses) == 1]
+        if any(each.tensor() is not None for each in inner):
+            gc.collect()
         for value in self._values.values():
             value.is_kept = value.tensor() is not None
         del output  # only now, so that its tensors count as kept

@@ -106,7 +106,6 @@ class Plan:
         """The path leads from a norm to a layer, which takes or gives `value`."""
         step = path[-1]
         name, layer = self._name(step), step.callers[-1]
-        _require(layer not in self._flow.hooked, f"a hook watches '{name}'")
         own = dict(layer.named_parameters(recurse=False))
         for position, role in enumerate(("weight", "bias"), 1):
             is_plain = type(own.get(role)) is nn.Parameter

@@ -1,142 +1,138 @@
-"""Measures a model with our layers beside the same model with stock's."""
+"""Measures a model with stock's layers, and with each way to use ours."""
 
-import copy
 import dataclasses
-import statistics
-import time
+import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves as flatten
-from torch.utils._pytree import tree_map_only as map_only
+import torch.nn.functional as F
+from torch import nn
 
 from bn_ext._convert.conversion import convert, revert
-from bn_ext._module.options import WithOptions
+from bn_ext._memory.block import save_memory
+from bn_ext._summary import text
+from bn_ext._summary.norms import describe_norms
+from bn_ext._summary.step import Arguments, Step, held_and_peak_bytes, median_seconds
+from bn_ext._torch.copies import copy_of
+from bn_ext._torch.modes import Intercepting
 
-_SECONDS = 2.0
-_FEWEST_TURNS, _MOST_TURNS = 5, 200
+
+class Cost(NamedTuple):
+    """Of a forward and a backward. The bytes come on top of the model and its input."""
+
+    seconds: float
+    held_bytes: int  # between the two
+    peak_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """The seconds of a forward and backward, and the bytes kept between them, less parameters.
+    """The cost of each way to run the model, by its line in the table."""
 
-    Stock's are None if it cannot express the model.
-    """
-
-    seconds: float
-    kept_bytes: int
-    stock_seconds: float | None
-    stock_kept_bytes: int | None
+    ways: dict[str, Cost]
+    notes: list[str]
     is_of_converted_copy: bool
 
-    def __str__(self) -> str:
-        start = "Once converted, a" if self.is_of_converted_copy else "A"
-        step, kept = (
-            f"{start} step takes {self.seconds * 1e3:.3g} ms",
-            f"{self.kept_bytes / 1e6:.3g} MB",
-        )
-        if self.stock_seconds is None or self.stock_kept_bytes is None:
-            return f"{step} and keeps {kept} for backward. Stock cannot express this model."
-        return (
-            f"{step}, {self.stock_seconds / self.seconds:.2f} times as fast as stock, and keeps "
-            f"{kept} for backward against {self.stock_kept_bytes / 1e6:.3g} MB."
-        )
+    # These four are of the model as it is, or of its converted copy, and of stock.
 
+    @property
+    def seconds(self) -> float:
+        return self._first_of_ours().seconds
 
-def compare_with_stock(
-    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
-) -> Trial:
-    is_converted = any(isinstance(each, WithOptions) for each in model.modules())
-    models = [_copy(model)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if not is_converted:
-            convert(models[0], fuse_activation=True)
-    gpus = {each.device for each in (*model.parameters(), *model.buffers()) if each.is_cuda}
-    with torch.random.fork_rng(gpus), torch.enable_grad():
-        steps = [_Step(models[0], inputs, keywords, gpus)]
-        kept = [steps[0].kept_bytes()]
-        try:
-            stock = _Step(revert(_copy(model)), inputs, keywords, gpus)
-            kept.append(stock.kept_bytes())
-            steps.append(stock)
-        except (TypeError, ValueError):
-            pass  # a layer's options, or the extras of its calls, are beyond stock
-        seconds = _time_in_turns(steps)
-    if len(steps) == 1:
-        return Trial(seconds[0], kept[0], None, None, not is_converted)
-    return Trial(seconds[0], kept[0], seconds[1], kept[1], not is_converted)
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    """deepcopy refuses a process group, and the computed weight of a pruned layer."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if name == "process_group":
-                memo[id(value)] = value
-            elif isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    return copy.deepcopy(model, memo)
-
-
-@dataclasses.dataclass
-class _Step:
-    model: nn.Module
-    inputs: tuple[Any, ...]
-    keywords: dict[str, Any]
-    gpus: set[torch.device]
-
-    def __call__(self) -> None:
-        # The model may overwrite its input, and the caller's must get no gradient.
-        inputs, keywords = map_only(
-            Tensor,
-            lambda each: each.detach().requires_grad_(each.requires_grad).clone(),
-            (self.inputs, self.keywords),
-        )
-        self.model.zero_grad()
-        outputs = flatten(self.model(*inputs, **keywords))
-        outputs = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
-        if outputs:
-            torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
-        for gpu in self.gpus:
-            torch.cuda.synchronize(gpu)
-
+    @property
     def kept_bytes(self) -> int:
-        """Each storage counts once."""
-        sizes = {}
+        return self._first_of_ours().held_bytes
 
-        def pack(tensor: Tensor) -> Tensor:
-            if tensor.layout == torch.strided:
-                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
+    @property
+    def stock_seconds(self) -> float | None:
+        return self.ways["stock"].seconds if "stock" in self.ways else None
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            self()
-        for each in (*self.model.parameters(), *self.model.buffers()):
-            sizes.pop(each.untyped_storage().data_ptr(), None)
-        return sum(sizes.values())
+    @property
+    def stock_kept_bytes(self) -> int | None:
+        return self.ways["stock"].held_bytes if "stock" in self.ways else None
 
+    def _first_of_ours(self) -> Cost:
+        return next(cost for way, cost in self.ways.items() if way != "stock")
 
-def _time_in_turns(steps: list[Any]) -> list[float]:
-    """Taking turns spreads a machine's noise over all of them."""
-    times: list[list[float]] = [[] for _ in steps]
-    # Synchronized ranks must all make the same number of steps.
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    end = time.perf_counter() + (0 if is_distributed else _SECONDS)
-    for turn in range(_MOST_TURNS):
-        if turn >= _FEWEST_TURNS and time.perf_counter() > end:
-            break
-        for step, own in list(zip(steps, times, strict=True))[:: 1 if turn % 2 else -1]:
-            own.append(_seconds(step))
-    return list(map(statistics.median, times))
+    def __str__(self) -> str:
+        stock = self.stock_seconds
+        rows = [("way", "step", "held", "peak", "times as fast as stock" if stock else "")]
+        for way, (seconds, held, peak) in self.ways.items():
+            speed = f"{stock / seconds:.2f}" if stock else ""
+            rows.append((way, text.duration(seconds), text.size(held), text.size(peak), speed))
+        return "\n".join([text.table(rows), *self.notes])
 
 
-def _seconds(step: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+def try_each_way(model: nn.Module, example: Arguments) -> Trial:
+    is_converted = any(each.converted for each in describe_norms(model))
+    # This first call also gives a lazy model the weights that all of its copies start from.
+    model = copy_of(model)
+    has_dropout = _drops_anything(model, example)
+    steps, notes = {}, []
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            steps["stock"] = _warmed(Step(revert(copy_of(model)), example))
+        except (TypeError, ValueError):  # a layer's options, or the extras of its calls
+            notes.append("Stock cannot express this model.")
+        for way, each in _conversions(model, is_converted).items():
+            steps[way] = _warmed(Step(each, example))
+        model = steps[way].model
+        norms = [each for each in describe_norms(model, example) if each.reached]
+        if norms:
+            steps["  with save_memory()"] = _warmed(Step(model, example, block=save_memory))
+        # The backend gains only where a container has left something to fuse.
+        if any(not each.activation or (has_dropout and not each.dropout) for each in norms):
+            way = 'backend="bn_ext"' + (" with fuse_dropout" if has_dropout else "")
+            try:
+                steps[way] = _warmed(Step(model, example, _compiled(model, has_dropout)))
+            except RuntimeError:  # as all of the compiler's errors are
+                notes.append("The backend is left out: the model did not compile as one graph.")
+        memory = held_and_peak_bytes(list(steps.values()))
+        seconds = median_seconds(list(steps.values()))
+    ways = {
+        way: Cost(time, *sizes) for way, time, sizes in zip(steps, seconds, memory, strict=True)
+    }
+    return Trial(ways, notes, not is_converted)
+
+
+def _drops_anything(model: nn.Module, example: Arguments) -> bool:
+    probabilities = []
+
+    def dropout(input: Any, p: float, training: bool, inplace: bool) -> Any:
+        probabilities.append(training and p)
+        return F.dropout(input, p, training, inplace)
+
+    with Intercepting(F.dropout, dropout):
+        _warmed(Step(model, example))
+    return any(probabilities) or any(each.dropout for each in describe_norms(model))
+
+
+def _warmed(step: Step) -> Step:
+    """A first step compiles and fills caches, which later ones do not pay for."""
+    step.seconds()
+    return step
+
+
+def _conversions(model: nn.Module, is_converted: bool) -> dict[str, nn.Module]:
+    """The converted model, and each further option of `convert` that changes what it fuses."""
+    found = {"as it is": model} if is_converted else {}
+    for option in ("fuse_activation", "fuse_dropout"):
+        options: dict[str, Any] = {option: True}
+        further = convert(copy_of(model), **options)
+        if not found or describe_norms(further) != describe_norms(model):
+            found[f"convert({option}=True)"] = model = further
+    return found
+
+
+def _compiled(model: nn.Module, with_dropout: bool) -> Callable[..., Any]:
+    """Dynamo keeps a limited number of graphs with each code object. One graph on a new code
+    object takes none of those that the user's own calls will need."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    new = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    options: dict[str, Any] = {"fuse_dropout": with_dropout}
+    return torch.compile(new, backend="bn_ext", fullgraph=True, dynamic=False, options=options)

@@ -21,9 +21,10 @@ def copy_of[Original](original: Original) -> Original:
 def _copy_tensor(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if isinstance(tensor, nn.UninitializedBuffer):
         return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)
-    if tensor.is_leaf:
-        return tensor.__deepcopy__(memo)
-    return tensor.detach().clone().requires_grad_()
+    if tensor.requires_grad:
+        # No leaf, so that a model may overwrite it.
+        return tensor.detach().requires_grad_().clone()
+    return tensor.__deepcopy__(memo)
 
 
 def contents(value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:

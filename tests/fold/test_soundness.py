@@ -115,7 +115,7 @@ def test_a_module_with_a_second_name(order, name):
             lambda net: parametrize.register_parametrization(net.norm, "bias", nn.Tanh()),
             "it is par",
         ),
-        (lambda net: prune.l1_unstructured(net.layer, "weight", 0.5), "a hook watches 'layer'"),
+        (lambda net: prune.l1_unstructured(net.layer, "weight", 0.5), "a hook watches its"),
         (lambda net: net.layer.register_forward_hook(lambda *_: None), "a hook watches"),
         (lambda net: net.norm.register_forward_pre_hook(lambda *_: None), "a hook watches it"),
         (lambda net: setattr(net.norm, "forward", net.norm.forward), "replaced on the instance"),
