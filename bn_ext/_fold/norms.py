@@ -1,9 +1,7 @@
 """What a converted norm computes in evaluation mode, and how stock's modules say the same."""
 
-import copy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -53,14 +51,14 @@ def channel_dim(norm: Any, input: Tensor) -> int | None:
 
 def scale_and_shift(norm: Any) -> tuple[Tensor, Tensor]:
     """In float64, on the CPU, since not every device has that dtype."""
-    weight, bias, mean, var = (
-        default if each is None else each.detach().cpu().double()
-        for each, default in zip(
-            (norm.weight, norm.bias, norm.running_mean, norm.running_var), (1, 0, 0, 1), strict=True
-        )
-    )
+
+    def read(tensor: Tensor | None, default: int | None = None) -> Any:
+        return default if tensor is None else tensor.detach().cpu().double()
+
+    weight, bias = read(norm.weight, 1), read(norm.bias, 0)
+    mean, var = read(norm.running_mean), read(norm.running_var)
     eps = norm._eps() if isinstance(norm, foreign.FrozenNorm) else norm.eps
-    scale = weight / torch.sqrt(var + eps)
+    scale = weight / (var + eps) ** 0.5
     return scale, bias - mean * scale
 
 
@@ -81,14 +79,14 @@ def surroundings(norm: Any) -> tuple[list[nn.Module], list[nn.Module]]:
     return before, after + (foreign._followers(norm) if isinstance(norm, _WITH_FOLLOWERS) else [])
 
 
-def is_plain_identity(module: nn.Module) -> bool:
+def _is_plain_identity(module: nn.Module) -> bool:
     return type(module) is nn.Identity and only_runs_forward(module)
 
 
 def remove(norm: nn.Module) -> None:
     """Leaves only the norm's surroundings in its place."""
     before, after = surroundings(norm)
-    _become(norm, [each for each in before + after if not is_plain_identity(each)])
+    _become(norm, [each for each in before + after if not _is_plain_identity(each)])
 
 
 def _become(module: nn.Module, steps: list[nn.Module]) -> None:
@@ -132,8 +130,8 @@ def _reset_options(norm: Any) -> None:
     if isinstance(norm, nn.SyncBatchNorm) and not norm.training:
         norm.process_group = None  # it would not pickle
     if after and isinstance(norm, _WITH_FOLLOWERS):
-        norm.drop, after = nn.Sequential(*after, norm.drop).eval(), []  # type: ignore[attr-defined]
+        norm.drop, after = nn.Sequential(*after, norm.drop).eval(), []  # type: ignore[arg-type]
     if before or after:
         inner = object.__new__(type(norm))
-        inner.__dict__ = copy.copy(vars(norm))
+        inner.__dict__ = dict(vars(norm))
         _become(norm, [*before, inner, *after])

@@ -160,7 +160,9 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def _is_layer(step: Step | None) -> bool:
-    return step is not None and any(
+    if step is None or not step.callers:
+        return False
+    return any(
         step.function is function and isinstance(step.callers[-1], kind)
         for kind, function in FUNCTIONS.items()
     )

@@ -20,7 +20,7 @@ def copy_of[Original](original: Original) -> Original:
 
 def _copy_tensor(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if isinstance(tensor, nn.UninitializedBuffer):
-        return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)
+        return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[arg-type]
     if tensor.requires_grad:
         # No leaf, so that a model may overwrite it.
         return tensor.detach().requires_grad_().clone()
