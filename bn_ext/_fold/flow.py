@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from bn_ext._convert import survey
 from bn_ext._fold import norms
 from bn_ext._fold.example import Example
-from bn_ext._fold.weights import LAYERS
 from bn_ext._torch.modules import only_runs_forward
 from bn_ext._torch.tensors import leaves
 
@@ -29,6 +28,10 @@ _METADATA = {
         for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_nested", "requires_grad")
     ),
 }
+_STOCK_LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 _CONVERSIONS = (Tensor.contiguous, Tensor.to, Tensor.float)
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
@@ -150,7 +153,7 @@ class Flow(TorchFunctionMode):
                 raise ValueError(
                     f"cannot fold {survey.title(name)}: stock takes no mask, lengths or residual"
                 )
-            if isinstance(module, LAYERS) and module.bias is None:
+            if isinstance(module, _STOCK_LAYERS) and module.bias is None:
                 self._add_bias(module)
             self.calls[module] += 1
             self._callers.append(module)

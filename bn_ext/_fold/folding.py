@@ -107,10 +107,11 @@ def _with_agreeing[Model: nn.Module, Change](
 
 def _apply(model: nn.Module, fold: Fold) -> None:
     norm, layer = model.get_submodule(fold.norm), model.get_submodule(fold.layer)
+    scale, shift = norms.scale_and_shift(norm)
     if fold.start is None:
-        weights.fold_into_output(layer, fold.groups, *norms.scale_and_shift(norm))
+        weights.fold_into_output(layer, fold.groups, scale, shift, fold.is_transposed)
     else:
-        weights.fold_into_input(layer, fold.groups, *norms.scale_and_shift(norm), fold.start)
+        weights.fold_into_input(layer, fold.groups, scale, shift, fold.start)
     norms.remove(norm)
 
 

@@ -17,6 +17,7 @@ class Fold(NamedTuple):
     norm: str
     layer: str
     groups: int
+    is_transposed: bool
     # The first of the layer's input channels that the norm feeds. None if the norm comes after it.
     start: int | None
 
@@ -79,7 +80,7 @@ class Plan:
             path.append(step)
             if is_layer:
                 self._check_layer(path, value, norm.channel_dim)
-                return Fold(self._name(norm), self._name(step), _groups(step), None)
+                return self._fold(norm, step, None)
             _require(step.channel_dim == norm.channel_dim, "it follows a norm of another dimension")
             value = step.args[0]
 
@@ -91,16 +92,20 @@ class Plan:
             path.append(step)
             value = step.output
         path.append(step)
-        name, layer = self._name(step), step.callers[-1]
+        name = self._name(step)
         self._check_layer(path, value, dim)
-        _require(not isinstance(layer, TRANSPOSED), f"'{name}' after it is transposed")
+        _require(step.function not in TRANSPOSED, f"'{name}' after it is transposed")
         _require(not _pads_with_zeros(step), f"'{name}' pads its output with zeros")
         # Without the norm, its output is its input, and would change with it.
         steps, storage = self._flow.steps, norm.args[0].storage
         between = set(steps[steps.index(norm) : steps.index(step)]).difference(path)
         is_touched = any(each.storage is storage for other in between for each in other.inputs())
         _require(not is_touched, f"its input may be overwritten before '{name}' runs")
-        return Fold(self._name(norm), name, _groups(step), start)
+        return self._fold(norm, step, start)
+
+    def _fold(self, norm: Step, layer: Step, start: int | None) -> Fold:
+        groups, is_transposed = layer.argument(6, "groups", 1), layer.function in TRANSPOSED
+        return Fold(self._name(norm), self._name(layer), groups, is_transposed, start)
 
     def _check_layer(self, path: list[Step], value: Value, channel_dim: int | None) -> None:
         """The path leads from a norm to a layer, which takes or gives `value`."""
@@ -110,9 +115,14 @@ class Plan:
         for position, role in enumerate(("weight", "bias"), 1):
             is_plain = type(own.get(role)) is nn.Parameter
             is_passed = is_plain and step.argument(position, role) is self._flow.value_of(own[role])
-            _require(is_passed, f"the {role} of '{name}' is parametrized or computed")
+            _require(is_passed, f"the {role} of '{name}' is parametrized, computed or absent")
+        is_regular = own["weight"].dim() >= 2 and own["bias"].dim() == 1
+        _require(is_regular, f"'{name}' broadcasts its weight or bias")
         _require(self._flow.calls[layer] == 1, f"'{name}' is called more than once")
-        _require(not self._is_shared(layer, 1), f"the weights of '{name}' are used elsewhere")
+        _require(
+            not self._is_shared([own["weight"], own["bias"]], 1),
+            f"the weights of '{name}' are used elsewhere",
+        )
         # The channels come just before the dimensions that a kernel slides along.
         sliding = own["weight"].dim() - 2
         is_aligned = channel_dim == len(value.shape) - sliding - 1
@@ -124,12 +134,12 @@ class Plan:
     def _why_not_alone(self, norm: nn.Module) -> str | None:
         if (calls := self._flow.calls[norm]) != 1:
             return "it is called more than once" if calls else "the example does not call it"
-        return "its tensors are used elsewhere" if self._is_shared(norm, 0) else None
+        return "its tensors are used elsewhere" if self._is_shared(_own_tensors(norm), 0) else None
 
-    def _is_shared(self, module: nn.Module, own_uses: int) -> bool:
+    def _is_shared(self, tensors: list[Tensor], own_uses: int) -> bool:
         return any(
             self._holders[id(each)] > 1 or len(self._flow.value_of(each).uses) > own_uses
-            for each in _own_tensors(module)
+            for each in tensors
         )
 
     def _skipped_by_caller(self) -> dict[nn.Module, str]:
@@ -160,16 +170,7 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def _is_layer(step: Step | None) -> bool:
-    if step is None or not step.callers:
-        return False
-    return any(
-        step.function is function and isinstance(step.callers[-1], kind)
-        for kind, function in FUNCTIONS.items()
-    )
-
-
-def _groups(layer: Step) -> int:
-    return layer.argument(6, "groups", 1)
+    return step is not None and step.function in FUNCTIONS and bool(step.callers)
 
 
 def _only_use(value: Value, title: str) -> Step:

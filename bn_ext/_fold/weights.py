@@ -6,25 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# Each class of layer, and the function that it calls.
-FUNCTIONS = {
-    nn.Linear: F.linear,
-    nn.Conv1d: F.conv1d,
-    nn.Conv2d: F.conv2d,
-    nn.Conv3d: F.conv3d,
-    nn.ConvTranspose1d: F.conv_transpose1d,
-    nn.ConvTranspose2d: F.conv_transpose2d,
-    nn.ConvTranspose3d: F.conv_transpose3d,
-}
-LAYERS = tuple(FUNCTIONS)
+TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+# A layer is any module that passes its own weight and bias to one of these.
+FUNCTIONS = (F.linear, F.conv1d, F.conv2d, F.conv3d, *TRANSPOSED)
 
 
-def fold_into_output(layer: Any, groups: int, scale: Tensor, shift: Tensor) -> None:
+def fold_into_output(
+    layer: Any, groups: int, scale: Tensor, shift: Tensor, is_transposed: bool
+) -> None:
     """Makes the layer compute `layer(x) * scale + shift`."""
     weight, bias = _read(layer, groups)
     # A transposed convolution has its input channels first.
-    shape = (groups, 1, -1, 1) if isinstance(layer, TRANSPOSED) else (groups, -1, 1, 1)
+    shape = (groups, 1, -1, 1) if is_transposed else (groups, -1, 1, 1)
     _write(layer, weight * scale.view(shape), bias * scale + shift)
 
 

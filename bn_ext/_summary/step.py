@@ -3,12 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,19 +80,16 @@ def held_and_peak_bytes(steps: list[Step]) -> list[tuple[int, int]]:
 
     The allocator's own record counts every tensor, however autograd or a hook keeps it.
     """
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         for step in steps:
             step.run_with_marks()
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(str(trace := Path(folder, "trace.json")))
-        events = json.loads(trace.read_text())["traceEvents"]
-    marks = sorted(each["ts"] for each in events if each.get("name") == _MARK)
-    changes = sorted(
-        (each["ts"], each["args"]["Device Type"] == 0, each["args"]["Bytes"])
+    events = sorted(profile.kineto_results.events(), key=lambda each: each.start_ns())
+    marks = [each.start_ns() for each in events if each.name() == _MARK]
+    changes = [
+        (each.start_ns(), each.device_type() == torch.autograd.DeviceType.CPU, each.nbytes())
         for each in events
-        if each.get("name") == "[memory]"
-    )
+        if each.name() == "[memory]"
+    ]
     model, found = steps[0].model, []
     is_on_cpu = all(each.is_cpu for each in (*model.parameters(), *model.buffers()))
     for start, middle, end in zip(marks[::3], marks[1::3], marks[2::3], strict=True):

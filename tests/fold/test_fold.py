@@ -98,6 +98,23 @@ def test_norms_on_parts_of_the_input():
     assert not checked_fold(Tabular(), *inputs)[1]
 
 
+def test_a_layer_of_someone_elses_class():
+    class Dense(nn.Module):
+        """As PyG's Linear, which does not derive from stock's."""
+
+        def __init__(self, bias=(4,)):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4, 4))
+            self.bias = None if bias is None else nn.Parameter(torch.randn(bias))
+
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias)
+
+    for bias, left in ((4,), 0), (None, 2), ((1, 4), 2):
+        model = nn.Sequential(nn.BatchNorm1d(4), Dense(bias), nn.BatchNorm1d(4))
+        assert len(checked_fold(model, torch.randn(3, 4))[1]) == left
+
+
 def test_a_model_that_does_not_trace():
     class Untraceable(nn.Module):
         def __init__(self):

@@ -1,5 +1,6 @@
 """Each condition under which a norm must stay, and the reason that `fold` gives."""
 
+import gc
 import random
 
 import pytest
@@ -142,6 +143,15 @@ def test_a_hook_around_both_does_no_harm():
     assert not reasons and folded[-1] in seen
 
 
+def test_garbage_is_no_use():
+    def forward(net, x):
+        cycle = [net.layer(x)]
+        cycle.append(cycle)
+        return net.norm(cycle[0])
+
+    assert not checked_fold(Net(forward), torch.randn(3, 4))[1]
+
+
 def test_a_global_hook():
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert_stays(Net(layer_first), "a hook watches it")
@@ -281,7 +291,15 @@ class RandomGraph(nn.Module):
         return [each for i, each in enumerate(values) if i not in read or i == self.returned]
 
 
-def test_random_graphs():
+@pytest.fixture
+def quick_collections():
+    """`fold` may collect garbage, which need not go through every library for each graph."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_random_graphs(quick_collections):
     total = left = 0
     for seed in range(80):
         model = RandomGraph(seed).double()
