@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 from bn_ext._dispatch import entry
 from bn_ext._graph import fusion, nodes, operators
-from bn_ext._memory.recorder import followed
+from bn_ext._memory.block import followed
 from bn_ext._module.options import WithOptions
 from bn_ext._spec.call import Call
-from bn_ext._torch import compiler, distributed, memory, names
+from bn_ext._torch import compiler, distributed, names
 from bn_ext._torch.modules import StockBatchNorm
 
 # The names of each function's leading arguments.
@@ -77,9 +77,6 @@ def _rewrite(module: GraphModule, with_dropout: bool) -> None:
         op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint
     ):
         node.target = _run_checkpointed
-    # `save_memory` must see `.data` being read, and Dynamo's own way to read it is invisible.
-    for node in [each for each in graph.nodes if each.target is memory.get_data]:
-        node.target, node.args = getattr, (*node.args, "data")
     module.recompile()
 
 

@@ -11,7 +11,7 @@ from bn_ext._dispatch import arguments, jagged, subclasses
 from bn_ext._dispatch.route import route
 from bn_ext._graph.record import can_synchronize
 from bn_ext._kernels.obstacles import PLAIN_TYPES, obstacle
-from bn_ext._memory import recorder
+from bn_ext._memory import block
 from bn_ext._spec.call import Call, dropout_alone
 from bn_ext._spec.checks import DTYPES
 from bn_ext._spec.layout import keeps_channels_last
@@ -62,8 +62,8 @@ _normalize_outside_graphs = compiler.outside_compiled_graphs(_normalize_eagerly)
 
 def _route_and_follow(*given: Any) -> Tensor:
     """Inside `save_memory`, the output gets a recipe."""
-    if (saving_memory := recorder.current()) is not None:
-        return saving_memory.run_norm(route, *given)
+    if (recorder := block.current_recorder()) is not None:
+        return recorder.run_norm(route, *given)
     return route(*given)
 
 
