@@ -81,7 +81,7 @@ class Ledger:
                 if storage_of(data) is value.storage and value.has_view(data):
                     found: list[Saved] = []
                     slot.register_hooks(functools.partial(pack_into, found), unpack)
-                    value.save(found.pop(), is_result=node is first)
+                    value.save(found.pop(), data)
             if node is not None and node is not first and len(nodes) < _LONGEST_SEARCH:
                 nodes += [each for each, _ in node.next_functions if each not in nodes]
 
@@ -90,7 +90,7 @@ class Ledger:
         # Holding a result would form a cycle with its node.
         is_result = not (saved.tensor.is_leaf or any(saved.tensor is each for each in operands))
         if (value := self.value_of(saved.tensor)) is not None:
-            value.save(saved, is_result)
+            value.save(saved, None if is_result else saved.tensor)
             return
         if is_result and self.hooks is None:
             saved.hold_alias()

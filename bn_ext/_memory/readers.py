@@ -35,6 +35,8 @@ _WITHOUT_SCHEMA = {
 @functools.lru_cache(maxsize=4096)
 def _is_reader(function: Any) -> bool:
     name = getattr(function, "__name__", "")
+    if "batch_norm" in name or "instance_norm" in name:
+        return False  # their schemas hide the update of the running statistics
     is_torchs = any(getattr(owner, name, None) is function for owner in (Tensor, torch, F))
     return function in _WITHOUT_SCHEMA or (is_torchs and memory.writes_only_to_out(name))
 

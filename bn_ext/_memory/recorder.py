@@ -15,8 +15,8 @@ from torch.compiler import is_dynamo_compiling
 
 from bn_ext._memory import readers, steps
 from bn_ext._memory.ledger import Ledger, pack_into, storage_of, unpack
-from bn_ext._memory.saved import Geometry, Saved
-from bn_ext._memory.value import Value, mark
+from bn_ext._memory.saved import Saved
+from bn_ext._memory.value import Value
 from bn_ext._ops.autograd import needs_input
 from bn_ext._torch import autograd, checkpoints, compiler, memory, modes
 
@@ -124,11 +124,9 @@ class Recorder(modes.TransparentMode):
     def _may_lose(self, tensor: Tensor) -> bool:
         """Whether a step may overwrite the tensor: it is a whole value that has a recipe."""
         value = self.ledger.value_of(tensor)
-        if value is None or value.recipe is None or value.for_autograd or not self._may_follow():
+        if value is None or value.recipe is None or value.for_autograd:
             return False
-        return Geometry.of(tensor) == value.geometry or (
-            tensor.nbytes == value.storage.nbytes() and 0 not in tensor.stride()
-        )
+        return tensor.nbytes == value.storage.nbytes() and self._may_follow()
 
     @contextlib.contextmanager
     def _saving(self, operands: list[Tensor], values: list[Value]) -> Iterator[list[Saved]]:
@@ -139,10 +137,9 @@ class Recorder(modes.TransparentMode):
             with torch.autograd.graph.saved_tensors_hooks(*hooks):
                 yield found
             with memory.without_function_modes():
-                # Some kernels ask for a pointer to write through, although they only read.
                 for value in values:
                     if value.tensor is not None:
-                        mark(value.tensor)
+                        value.note_read()
         finally:
             with memory.without_function_modes():
                 while found:

@@ -28,13 +28,17 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Any = tensor
         self.version = memory.version_of(tensor)
+        self.geometry: Any = None  # of a view of a followed value
         self.source: Callable[[], Tensor] | None = None
         self.original: Callable[[], Tensor | None] = lambda: None
 
-    def hold_alias(self, remembers_original: bool = False) -> None:
-        """Holds the tensor's memory and version, but neither the object nor its autograd node."""
-        if remembers_original:
-            self.original = weakref.ref(self.tensor)
+    def hold_alias(self, original: Tensor | None = None) -> None:
+        """Holds the tensor's memory and version, but neither the object nor its autograd node.
+
+        `original` is the object that autograd would hold, and whose `.data` may yet be swapped.
+        """
+        if original is not None:
+            self.original = weakref.ref(original)
         self.tensor = self.tensor.detach()
 
     def leave_to(self, hooks: autograd.Hooks | None) -> None:

@@ -117,11 +117,7 @@ def recipe_of(
                 return dataclasses.replace(norm, call=norm.call._replace(activation=fused[0]))
         elif function in SUMS and len(args) == 2 and not kwargs and len(norm.ingredients) == 1:
             other = args[1 - index]
-            is_alike = (other.shape, other.dtype, other.device) == (
-                own.shape,
-                own.dtype,
-                own.device,
-            )
+            is_alike = other.shape == own.shape and other.type() == own.type()
             # In half precision torch rounded twice, and the kernels would not.
             if is_alike and own.dtype.itemsize >= 4 and not is_padded(norm.call):
                 both = *norm.ingredients, ingredients[1 - index]

@@ -62,8 +62,9 @@ class Value:
         self.geometry, self.stream = Geometry.of(tensor), stream_of(tensor)
         # The longest chain of recipes that making it would run.
         self.depth: int = 0 if recipe is None else depth_of(recipe)
-        self.for_autograd: weakref.WeakKeyDictionary[Saved, Geometry] = weakref.WeakKeyDictionary()
-        self.for_recipes: weakref.WeakKeyDictionary[Saved, Geometry] = weakref.WeakKeyDictionary()
+        self.for_autograd: list[weakref.ref[Saved]] = []
+        self.for_recipes: list[weakref.ref[Saved]] = []
+        self.other_streams: set[Any] = set()
 
     def is_untouched(self) -> bool:
         has_version = memory.version_of(self.tensor) == self.version
@@ -72,62 +73,80 @@ class Value:
     def has_view(self, tensor: Tensor) -> bool:
         return tensor.dtype == self.dtype and not tensor.is_neg()
 
-    def save(self, saved: Saved, is_result: bool) -> None:
+    def note_read(self) -> None:
+        if (stream := stream_of(self.tensor)) != self.stream:
+            self.other_streams.add(stream)
+        # Some kernels ask for a pointer to write through, although they only read.
+        mark(self.tensor)
+
+    def save(self, saved: Saved, original: Tensor | None) -> None:
         """Takes over a view of the value that autograd is saving."""
-        saved.hold_alias(remembers_original=not is_result)
-        self.for_autograd[saved] = Geometry.of(saved.tensor)
+        saved.hold_alias(original)
+        saved.geometry = Geometry.of(saved.tensor)
+        self.for_autograd.append(weakref.ref(saved))
 
     def as_ingredient(self, view: Tensor) -> Ingredient:
         saved = Saved(view.detach())
-        self.for_recipes[saved] = Geometry.of(view)
+        saved.geometry = Geometry.of(view)
+        self.for_recipes.append(weakref.ref(saved))
         return Ingredient(self, saved)
 
     def note_overwritten(self) -> None:
         """From now on only the recipe has the value."""
-        self.tensor = self.storage = None
-        for saved in self.for_recipes:
+        self._let_go()
+        for saved in _alive(self.for_recipes):
             saved.replace_by(None)
 
     def settle(self, is_last_chance: bool) -> None:
         """Decides the value's fate, if that is possible yet. Its ingredients must go first."""
+        everyone = _alive(self.for_autograd + self.for_recipes)
         if self.tensor is not None:
-            ours = 1 + len(self.for_autograd) + len(self.for_recipes)
-            if memory.count_tensors_on(self.storage) != ours:
-                return self.give_up() if is_last_chance else None
+            if memory.count_tensors_on(self.storage) != 1 + len(everyone):
+                if is_last_chance:
+                    self.give_up()
+                return
             if not self.is_untouched():
-                return self.give_up()
+                self.give_up()
+                return
         fates = [each.value.fate for each in self.recipe.ingredients] if self.recipe else []
         if self.recipe is None or Fate.UNFIT in fates:
-            self._keep(Fate.KEPT if self.for_autograd else Fate.UNFIT)
+            self._keep(Fate.KEPT if _alive(self.for_autograd) else Fate.UNFIT)
         elif Fate.OPEN not in fates:
             whole = Once(functools.partial(_laid_out, self.recipe, self.geometry), self.stream)
-            for saved, geometry in (*self.for_autograd.items(), *self.for_recipes.items()):
-                is_whole = geometry == self.geometry
-                saved.replace_by(whole if is_whole else functools.partial(_view, whole, geometry))
-            self._end(Fate.REMADE)
-        return None
+            for saved in everyone:
+                view = functools.partial(_view, whole, saved.geometry)
+                saved.replace_by(whole if saved.geometry == self.geometry else view)
+            self._let_go()
+            self.fate, self.recipe = Fate.REMADE, None
 
     def give_up(self) -> None:
         self._keep(Fate.UNFIT)
 
     def _keep(self, fate: Fate) -> None:
-        if self.tensor is not None:
-            self.tensor.data_ptr()  # takes the mark off
+        self._let_go()
         sources = {}
-        for saved, geometry in self.for_autograd.items():
+        for saved in _alive(self.for_autograd):
             saved.leave_to(self.hooks)
-            sources[geometry] = saved.source
+            sources[saved.geometry] = saved.source
         # The user's hooks may have moved the tensor, and may give it back only once.
-        for saved, geometry in self.for_recipes.items() if self.hooks else ():
-            if geometry in sources:
-                saved.replace_by(sources[geometry])
+        for saved in _alive(self.for_recipes) if self.hooks else ():
+            if saved.geometry in sources:
+                saved.replace_by(sources[saved.geometry])
             else:
                 fate = Fate.UNFIT
-        self._end(fate)
+        self.fate, self.recipe = fate, None
 
-    def _end(self, fate: Fate) -> None:
-        self.fate = fate
-        self.tensor = self.storage = self.recipe = None
+    def _let_go(self) -> None:
+        if self.tensor is not None:
+            self.tensor.data_ptr()  # takes the mark off
+            # Code with several streams may count on a saved tensor to outlive its readers.
+            for stream in self.other_streams:
+                self.tensor.record_stream(stream)
+        self.tensor = self.storage = None
+
+
+def _alive(references: list[weakref.ref[Saved]]) -> list[Saved]:
+    return [saved for each in references if (saved := each()) is not None]
 
 
 def depth_of(recipe: Recipe) -> int:

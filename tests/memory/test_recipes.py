@@ -182,8 +182,13 @@ def test_a_reader_on_another_stream_waits_for_the_remade_tensor(monkeypatch):
     model = Model(None)
     with streams["main"], bn_ext.save_memory():
         y = model.norm(model.first(torch.randn(10, 6)))
-        branches = {"left": y.sin(), "main": y.cos(), "right": y.square()}
+        branches = {}
+        for name in ("left", "main", "right"):
+            with streams[name]:
+                branches[name] = y.sin()
         del y
+    assert sorted(log) == ["held for left", "held for right"]
+    log.clear()
     # Autograd runs each node on the stream of its forward.
     for name, each in branches.items():
         each.grad_fn.register_prehook(lambda _, name=name: streams[name].__enter__())

@@ -128,6 +128,9 @@ WRITES = {
     "out": lambda y: torch.mul(y.detach(), 2, out=y.data),
     "another dtype": lambda y: y.data.view(torch.int32).add_(1 << 22),
     "a list": lambda y: torch._foreach_mul_([y.data], 2),
+    "running mean": lambda y: F.batch_norm(
+        torch.eye(6), y.detach()[0, 0], torch.ones(6), training=True
+    ),
     "pointer": lambda y: zero(y.data_ptr()),
     "constant pointer": lambda y: zero(getattr(y, "const_data_ptr", y.data_ptr)()),
     "storage": lambda y: y.untyped_storage().fill_(0),
