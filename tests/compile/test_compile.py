@@ -17,7 +17,7 @@ from tests.support.parity import assert_same_gradients, assert_same_state, check
 from tests.support.targets import on_kernels
 
 COMPILERS = ["aot_eager", "inductor"]
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "kernels_at_any_size")
 
 
 def block(**options):
@@ -50,7 +50,8 @@ def test_one_graph_serves_every_batch_size(path, momentum, compiler):
     counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
     assert_no_recompilation(counter, compiled, ours, stock, path)
-    assert_same_step(compiled, ours.eval(), stock.eval(), path.randn(20, 6))
+    # Plain evaluation is stock's own node.
+    assert_same_step(compiled, ours.eval(), stock.eval(), path.randn(20, 6), calls=0)
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -103,7 +104,7 @@ def test_checkpointing_updates_once(path, where, compiler):
         ((21, 7), {"ghost_batch_size": 8, "residual": True, "activation": "relu", "bias": False}),
         ((5, 9, 7), {"channel_dim": -1, "mask": torch.arange(45).view(5, 9) % 4 > 0}),
         ((1, 7), {"allow_single_element": True, "residual": True}),
-        ((9, 7), {"frozen": True, "affine": False}),
+        ((9, 7), {"frozen": True, "affine": False, "activation": "relu"}),
     ],
 )
 def test_layouts_and_extras(path, shape, options, compiler):
@@ -220,3 +221,22 @@ def test_a_later_change_of_eps_reaches_the_compiled_layer(path):
         assert_same_step(compiled, ours, stock, path.randn(20, 6))
         ours[1].eps = stock[1].eps = eps * 2
     assert_same_step(compiled, ours, stock, path.randn(20, 6))
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "precompile"), reason="this torch has none")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("options", [{}, {"activation": "relu"}], ids=str)
+def test_precompile(tmp_path, options, training):
+    ours, stock = twins(block().train(training), input := torch.randn(20, 6))
+    bn_ext.convert(ours, **options)
+    files = {"artifact_path": tmp_path / "model.py", "cache_path": tmp_path / "model.cache"}
+    with torch.no_grad():
+        with torch.compiler.precompile.capture(call, backend="eager", **files) as captured:
+            torch.testing.assert_close(captured(ours, input), stock(input))
+        loaded = torch.compiler.precompile.load(*files.values())
+        torch.testing.assert_close(loaded(ours, input), stock(input))
+    assert_same_state(ours, stock)
+
+
+def call(model, input):
+    return model(input)
