@@ -140,6 +140,7 @@ def test_a_subclass(path, kind, name):
     check(path, FREED[name], run=lambda m, x: m(x.as_subclass(kind)).as_subclass(torch.Tensor))
 
 
+@pytest.mark.filterwarnings("ignore:bn_ext.save_memory")
 @pytest.mark.parametrize("compiler", ["bn_ext", "aot_eager", "inductor"])
 @pytest.mark.parametrize("name", ["residual block", "two activations", "through data"])
 def test_compiled(path, fresh_compiler, kernels_at_any_size, name, compiler):
