@@ -98,6 +98,7 @@ def with_modes_off(m, h):
     return y
 
 
+@pytest.mark.filterwarnings("ignore:bn_ext.save_memory")
 def test_a_norm_gets_no_recipe_while_writes_to_its_output_go_unseen(path):
     assert not check(path, with_modes_off)
 
