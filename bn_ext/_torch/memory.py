@@ -57,7 +57,8 @@ def _slot_names(kind: type) -> list[str]:
 
 def saved_without_hooks(node: Any) -> Iterator[tuple[Any, Tensor]]:
     """Each slot in which a node of torch's own holds a tensor that backward could still use."""
-    for name in _slot_names(type(node)):
+    kind: Any = type(node)
+    for name in _slot_names(kind):
         try:
             slot = getattr(node, name)
             if getattr(slot, "unpack_hook", True) is None and slot.data is not None:
