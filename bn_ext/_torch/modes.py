@@ -23,6 +23,8 @@ _dispatch_modes = MODES.find(f"{_DISPATCH}:_get_current_dispatch_mode_stack", li
 hidden_from_dispatch_modes = MODES.find(
     f"{_DISPATCH}:_disable_current_modes", contextlib.nullcontext
 )
+# It needs to see no norm, and fails on an operator that may write an optional tensor.
+_AllowMutationMode = MODES.find("torch.autograd.graph:_CloneArgBeforeMutateMode", ())
 _function_modes = MODES.find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
 _DefaultDeviceMode = MODES.find("torch.utils._device:DeviceContext", ())
 
@@ -57,7 +59,7 @@ class Intercepting(TransparentMode):
 
 def is_mode_watching() -> bool:
     """Whether a dispatch mode or a function mode expects to see the call as an operator."""
-    if dispatch_mode_count():
+    if dispatch_mode_count() and [type(each) for each in _dispatch_modes()] != [_AllowMutationMode]:
         return True
     return has_function_mode() and not all(
         isinstance(mode, (TransparentMode, _DefaultDeviceMode)) for mode in _function_modes()
