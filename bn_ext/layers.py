@@ -10,8 +10,8 @@ from torch.fx import Proxy
 
 from bn_ext import _collectives, _interop, _kernels
 from bn_ext._dispatch.entry import normalize
-from bn_ext._graph.record import record_plain
 from bn_ext._module.options import WithOptions, watched
+from bn_ext._module.plain import record_plain
 from bn_ext._module.statistics import WideStatistics
 from bn_ext._module.tracing import as_graph_node
 from bn_ext._ops.autograd import differentiate
@@ -77,8 +77,7 @@ class FusedBatchNorm(WithOptions, WideStatistics, StockBatchNorm):
             residual: like the input.
         """
         if is_dynamo_compiling():
-            has_extras = mask is not None or lengths is not None or residual is not None
-            is_plain = not (has_extras or self._has_options or self._may_synchronize)
+            is_plain = mask is None and lengths is None and residual is None
             if is_plain and (output := record_plain(self, input)) is not None:
                 return output
         elif isinstance(input, Proxy):

@@ -61,7 +61,7 @@ _normalize_outside_graphs = compiler.outside_compiled_graphs(_normalize_eagerly)
 
 
 def _route_and_follow(*given: Any) -> Tensor:
-    """Inside `save_memory`, the output gets a recipe."""
+    """Routes the call. Inside `save_memory`, its output also gets a recipe."""
     if (recorder := block.current_recorder()) is not None:
         return recorder.run_norm(route, *given)
     return route(*given)

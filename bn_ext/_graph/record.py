@@ -14,11 +14,9 @@ from bn_ext._graph import fusion, operators, update_flags
 from bn_ext._kernels import devices
 from bn_ext._kernels.obstacles import PLAIN_TYPES
 from bn_ext._reference import run as reference
-from bn_ext._spec.call import OPTIONS, Call, has_buffers_to_update, is_plain
+from bn_ext._spec.call import Call, has_buffers_to_update, is_plain
 from bn_ext._spec.checks import check_extras
 from bn_ext._torch import compiler, distributed, modes, names
-
-_NO_OPTIONS = tuple(OPTIONS.values())
 
 
 def record(
@@ -31,48 +29,24 @@ def record(
 ) -> Tensor:
     """Adds the call to the graph. If it is synchronized, `can_synchronize` must allow that."""
     # The compiler's own passes know stock's evaluation, and may fold it into a weight.
-    if (not call.training and is_plain(residual, call)) or not _can_record(type(input)):
+    if (not call.training and is_plain(residual, call)) or not can_record(type(input)):
         return reference.run(input, weight, bias, residual, call)
     check_extras(input, residual, call)
     ranks = (None, 1) if group is None else (group.group_name, group.size())
     if not has_buffers_to_update(call):
         return operators.evaluate(input, weight, bias, residual, *call, *ranks, None)
-    flag = getattr(update_flags, _name_of(input.device), None) if call.update else None
+    flag = getattr(update_flags, name_of(input.device), None) if call.update else None
     return operators.train(input, weight, bias, residual, *call, *ranks, flag)
 
 
-def record_plain(layer: Any, input: Tensor) -> Tensor | None:
-    """`record` for the commonest call, of a layer without options, or None if it is not that.
-
-    It goes through few functions, and so leaves Dynamo no more to check than stock's layer does.
-    """
-    if not _can_record(type(input)) or (mean := layer.running_mean) is None:
-        return None
-    layer._check_input_dim(input)
-    var, weight, bias, eps = layer.running_var, layer.weight, layer.bias, layer.eps
-    if layer.training:
-        buffers = mean, var, layer.num_batches_tracked, layer._pooled_moments
-        flag = (
-            getattr(update_flags, _name_of(input.device), None)
-            if layer.track_running_stats
-            else None
-        )
-        rest = True, layer.track_running_stats, layer.momentum, eps, None, 1, flag
-        return operators.train(
-            input, weight, bias, None, *_NO_OPTIONS, *buffers, None, None, None, *rest
-        )
-    if input.dtype != mean.dtype or eps == 0 or not (input.dim() > 3 or input.is_contiguous()):
-        return None
-    return torch.nn.functional.batch_norm(input, mean, var, weight, bias, False, 0.0, eps)
-
-
 @compiler.constant_while_compiling
-def _name_of(device: torch.device) -> str:
+def name_of(device: torch.device) -> str:
+    """The name of the device's flag in `update_flags`."""
     return str(device)
 
 
 @compiler.constant_while_compiling
-def _can_record(kind: type) -> bool:
+def can_record(kind: type) -> bool:
     """Whether our operators can stand in the graph. Dynamo guards all that this depends on."""
     if names.KERNELS.missing or names.MODES.missing or names.GRAPHS.missing:
         return False
@@ -88,4 +62,4 @@ def can_synchronize(kind: type, device: torch.device, group_name: str) -> bool:
     if names.SYNC_IN_GRAPHS.missing or devices.device_obstacle(device) is not None:
         return False
     group = distributed.group_named(group_name)
-    return _can_record(kind) and _collectives.can_run_in_graph(group, device)
+    return can_record(kind) and _collectives.can_run_in_graph(group, device)

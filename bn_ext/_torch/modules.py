@@ -47,3 +47,14 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """The module's own buffers by name. Writing to it replaces one, without running any hook."""
     return registries(module)[2]
+
+
+def parameters_and_buffers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own, by name. This spelling leaves Dynamo the least to check."""
+    return module._parameters, module._buffers
+
+
+def has_stock_getattr(kind: type[nn.Module]) -> bool:
+    """Whether the class finds its tensors where `parameters_and_buffers` does."""
+    is_stocks = kind.__getattr__ is nn.Module.__getattr__
+    return is_stocks and {"_parameters", "_buffers"} <= vars(nn.Module()).keys()

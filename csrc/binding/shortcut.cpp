@@ -33,13 +33,15 @@ class LayerState {
     return found ? found : attribute(layer_, name);
   }
 
-  // A parameter or a buffer. `registry` names the dictionary in which nn.Module keeps it.
+  // The dictionary with this name, in which nn.Module keeps parameters or buffers.
+  py::object registry(handle name) const { return find(own_, name); }
+
   py::object registered(handle name, handle registry) const {
     // A class may override it, as SimpleFSDP does for `weight`.
     if (!has_stock_getattr_ || in_class_of_layer(name) || find(own_, name)) {
       return attribute(layer_, name);
     }
-    py::object found = find(find(own_, registry), name);
+    py::object found = find(registry, name);
     return found ? found : attribute(layer_, name);
   }
 
@@ -113,7 +115,7 @@ py::object call_of(const LayerState& layer, handle mask, handle lengths, handle 
   } else if (!is_in_training_mode) {
     fields[Call::kDropout] = py::float_(0.0);
   }
-  const handle buffers = BN_STRING("_buffers");
+  const py::object buffers = layer.registry(BN_STRING("_buffers"));
   fields[Call::kRunningMean] = layer.registered(BN_STRING("running_mean"), buffers);
   fields[Call::kRunningVar] = layer.registered(BN_STRING("running_var"), buffers);
   const bool trains = is_in_training_mode && !is_true(fields[Call::kFrozen]);
@@ -225,7 +227,7 @@ py::object try_call(handle input, handle weight, handle bias, handle residual, h
 py::object try_layer(handle layer, handle input, handle mask, handle lengths, handle residual,
                      handle fused, handle dropout, handle differentiate) {
   const LayerState state(layer);
-  const handle parameters = BN_STRING("_parameters");
+  const py::object parameters = state.registry(BN_STRING("_parameters"));
   return try_call(input, state.registered(BN_STRING("weight"), parameters),
                   state.registered(BN_STRING("bias"), parameters), residual,
                   call_of(state, mask, lengths, fused, dropout), differentiate);

@@ -23,7 +23,7 @@ def in_a_child(function, *arguments):
 
 
 # Inductor's names are looked up when the first norm is compiled.
-record._can_record(torch.Tensor)
+record.can_record(torch.Tensor)
 AT_IMPORT = [
     name for each in names.FEATURES if each is not names.INDUCTOR_FUSION for name in each.used
 ]

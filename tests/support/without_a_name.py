@@ -105,6 +105,6 @@ def check_inductor(name):
     ours = bn_ext.convert(copy.deepcopy(stock))
     with removed(name), pytest.warns(UserWarning, match="fuses no neighbours") as caught:
         for _ in range(2):
-            bn_ext._graph.record._can_record(torch.Tensor)
+            bn_ext._graph.record.can_record(torch.Tensor)
     assert len(caught) == 1
     _assert_same_step(torch.compile(ours, backend="aot_eager", fullgraph=True), ours, stock)
