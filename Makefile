@@ -83,6 +83,9 @@ sanitize: native
 	$(CONFIGURE) -S tests/simulator -B $(OUT)/sanitized -DBN_SANITIZER=address
 	$(BUILD) $(OUT)/sanitized --target _C races
 	$(OUT)/sanitized/races
+	for ignored in acquire release acq_rel; do \
+	    TSAN_OPTIONS=halt_on_error=1 $(OUT)/sanitized/races $$ignored 2>&1 | grep -q 'data race' || exit 1; \
+	done
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PY) $(PYTEST) --capture=sys \
 	    --simulator=$(OUT)/sanitized --targets sim-tiny,sim-t4 $(SANITIZED_TESTS)

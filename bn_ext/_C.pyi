@@ -123,6 +123,3 @@ def use_instruction_set(name: str, /) -> None: ...
 def describe_plan(input: Tensor, output: Tensor, call: Call, threads: int, /) -> dict[str, int]: ...
 def cuda_obstacle(device_index: int, /) -> tuple[str, str] | None:
     """The cause and the remedy, if the kernels cannot load on this GPU."""
-
-def force_launch_mode(mode: str | None, /) -> None:
-    """For benchmarks: "owned", "cooperative" or "staged", in place of the planner's choice."""

@@ -8,14 +8,9 @@ from bn_ext._spec.call import Call
 
 TOLERANCE = 1e-4
 # Between them they take each kind of launch on a GPU: blocks that own their channels and blocks
-# that share them, in both layouts, and an update of the running statistics in a launch of its own.
-_CASES = (
-    ((300, 37), None),
-    ((6, 5, 419), None),
-    ((40000, 4), None),
-    ((8, 2, 8192), None),
-    ((64, 8), 32),
-)
+# that share them by ticket, in both layouts, and the update after several ghost batches.
+_SHAPES = ((32, 64), (8, 4, 64), (33, 5), (8192, 8), (20000, 8), (4, 2, 20000))
+_CASES = (*((shape, None) for shape in _SHAPES), ((64, 8), 32))
 
 
 def largest_error(device: torch.device) -> float:

@@ -1,5 +1,5 @@
-// The activations that the kernels fuse. bn_ext/activations.py lists the same names, and the import
-// fails if the two disagree.
+// The activations that the kernels fuse. bn_ext/_spec/activations.py lists the same names, and the
+// import fails if the two disagree.
 //
 // Each has a `value` at z, and a `gradient` with respect to z from the `incoming` one. V is a
 // scalar on the GPU and a vector on the CPU. Math supplies mul_add, reciprocal, exp and erfc for

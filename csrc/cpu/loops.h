@@ -87,8 +87,8 @@ template <class P, class T = typename P::T, class S = typename P::Storage>
 void apply_columns(const Tile& tile, const TileCoefficients<T>& coefficients) {
   const P pass(tile);
   const Index width = tile.width;
-  // Memory takes one unbroken stream quickest. That pays where a step writes a whole cache line.
-  const bool singly = tile.streams && P::kStep * kVectorBytes == kLineBytes;
+  // One stream pays only where a step writes a whole cache line.
+  const bool singly = tile.as_one_stream && P::kStep * kVectorBytes == kLineBytes;
   for_each_block<P, kApplyRows>(tile.rows, singly, [&](Index row, auto rows) BN_LAMBDA_INLINE {
     for_each_step<S, P::kStep>(0, width, [&](Index column, auto extent, auto n) BN_LAMBDA_INLINE {
       typename P::Factors k[n];

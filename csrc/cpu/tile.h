@@ -17,6 +17,7 @@ struct Tile {
   int channels;
   bool one_flag_a_row;  // the mask has no columns
   bool streams;         // the output goes past the caches
+  bool as_one_stream;   // rows are applied one at a time
   double negative_slope;
   // Only the loops with dropout read these.
   Activation activation;

@@ -12,6 +12,9 @@ namespace bn::cpu::BN_ISA {
 
 // How far ahead to prefetch: somewhat more than memory delivers during one cache miss.
 constexpr Index kAheadBytes = 4096;
+// A larger input does not fit in a second-level cache. What lies beyond delivers one unbroken
+// stream quicker than two, which is worth more than sharing the coefficients between rows.
+constexpr Index kOneStreamBytes = 2 << 20;
 
 using StripTotals = Totals<kColumnSlots>;
 
@@ -137,6 +140,9 @@ class TileCursor {
       tile_.ahead_bytes[operand] = is_home && operand != kMask ? ahead_bytes(operand) : 0;
     }
     tile_.streams = plan_.streams_output && phase_ == &plan_.apply && is_aligned_for_streaming();
+    const bool rows_are_adjacent = tile_.row_bytes[kOutput] == tile_.width * size(kOutput);
+    const bool is_large = problem_.elements() * size(kOutput) > kOneStreamBytes;
+    tile_.as_one_stream = tile_.streams || (rows_are_adjacent && is_large);
   }
 
   // Planes find the whole cache lines of each run themselves. Columns need rows that start on one.
