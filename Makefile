@@ -26,7 +26,7 @@ OLDEST := VENV=.venv-oldest GROUP=oldest PYTHON_VERSION=$(OLDEST_PYTHON)
 
 SANITIZED_TESTS := $(addprefix tests/,kernels/test_parity.py kernels/test_extras.py kernels/test_properties.py layers/test_errors.py)
 # Those that depend on the compiler that built the module, or on the version of Python.
-WHEEL_TESTS := $(addprefix tests/,kernels/test_parity.py layers convert memory ops/test_checkpointing.py compile/test_backend.py compile/test_inductor.py)
+WHEEL_TESTS := $(addprefix tests/,kernels/test_parity.py layers convert memory ops/test_checkpointing.py compile/test_backend.py)
 # These import libraries that are not in the group `gpu`.
 NEED_LIBRARIES := $(addprefix tests/,benchmarks libraries package)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')

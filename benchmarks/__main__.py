@@ -17,6 +17,7 @@ from benchmarks.suites import (
     awkward,
     chain,
     compiled,
+    crossover,
     dropout,
     extras,
     fold,
@@ -36,7 +37,7 @@ _SUITES = {
     suite.__name__.rpartition(".")[2]: suite
     for suite in (
         *(layer, chain, extras, awkward, interfaces, sweep, sync, accuracy),
-        *(dropout, models, frozen, memory, compiled, fold),
+        *(dropout, models, frozen, memory, compiled, crossover, fold),
         *(resnet, residual, overlap),  # mainly for a GPU
     )
 }
