@@ -15,8 +15,6 @@ from bn_ext._spec.call import BUFFERS, OPTIONS
 from bn_ext._torch.compiler import constant_while_compiling
 from bn_ext._torch.modules import has_stock_getattr, parameters_and_buffers
 
-_NO_OPTIONS = tuple(OPTIONS.values())
-
 
 def record_plain(layer: Any, input: Tensor) -> Tensor | None:
     """The output, or None if the call has to go the general way."""
@@ -44,7 +42,13 @@ def record_plain(layer: Any, input: Tensor) -> Tensor | None:
     flag = getattr(update_flags, name_of(input.device), None)
     # No dropout key and no padding. It trains and updates, in a single process.
     rest = None, None, None, True, True, layer.momentum, eps, None, 1, flag
-    return operators.train(input, weight, bias, None, *_NO_OPTIONS, *state, *rest)
+    return operators.train(input, weight, bias, None, *_no_options(), *state, *rest)
+
+
+@constant_while_compiling
+def _no_options() -> tuple[Any, ...]:
+    """The defaults. Read from a global, their floats would be symbolic under `dynamic=True`."""
+    return tuple(OPTIONS.values())
 
 
 @constant_while_compiling

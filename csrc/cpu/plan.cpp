@@ -77,8 +77,7 @@ bool relays_gradient(const Problem& problem) {
   // A cheap activation by itself has loops of its own, which are faster still.
   if (!problem.masked() && !problem.has(kResidual)) return false;
   // For a cheap activation, the extra store pays only if it goes to memory that is in cache.
-  const bool in_place = problem.operands[kOutput].data == problem.operands[kGradOutput].data;
-  return problem.activation != Activation::kNone && (in_place || (!is_half && is_cached(problem)));
+  return problem.activation != Activation::kNone && !is_half && is_cached(problem);
 }
 
 void assign_operands(const Problem& problem, Phase& reduce, Phase& apply) {
@@ -280,8 +279,6 @@ Index count_slabs(const Problem& problem, Index tiles, Index strips) {
 
 // An output that fits in the last-level cache should stay there, for the next layer to read.
 bool outgrows_cache(const Problem& problem, Index cache_bytes) {
-  // An output that overwrites its gradient is in cache already.
-  if (problem.operands[kOutput].data == problem.operands[kGradOutput].data) return false;
   return problem.elements() * size_of(problem.dtype) > cache_bytes;
 }
 

@@ -124,9 +124,8 @@ def test_convolutions_stay_channels_last_across_the_kernels(kernels_at_any_size)
     layers = [nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()]
     model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8))
     forward, _ = generated(model, torch.randn(3, 8, 5, 7))
-    assert set(re.findall(r"\(3, 8, 5, 7\), (\(280[\d, ]+\))", forward.split("bn_ext", 1)[1])) == {
-        "(280, 1, 56, 8)"
-    }
+    strides = re.findall(r"empty_strided_cpu\(\(3, 8, 5, 7\), (\([\d, ]+\))", forward)
+    assert set(strides) == {"(280, 1, 56, 8)"}
 
 
 class Sideways(nn.Sequential):

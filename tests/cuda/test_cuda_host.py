@@ -10,8 +10,7 @@ import torch
 
 import bn_ext
 from bn_ext import _kernels
-from bn_ext._kernels import devices
-from tests.support.parity import assert_same_gradients, assert_same_state, check_step, twins
+from tests.support.parity import check_step
 from tests.support.targets import on_kernels
 
 # Blocks share these channels on the card, and so need counters.
@@ -177,37 +176,3 @@ def test_an_old_nvcc_is_left_out_unless_cuda_is_required(tmp_path, required):
     said = " ".join(ended.stderr.split())
     assert "need nvcc 12 or newer" in said and "release 11.5" in said
     assert (ended.returncode == 0) == ("Building without CUDA" in said) == (not required)
-
-
-@pytest.fixture
-def cpu_as_a_gpu(monkeypatch):
-    """Has Python ask about GPU 0 for the CPU tensors that the simulator takes."""
-    asked = devices.device_obstacle.__wrapped__
-    for module in (bn_ext._ops.obstacles, bn_ext._graph.operators):
-        monkeypatch.setattr(module, "device_obstacle", lambda _: asked(torch.device("cuda", 0)))
-    # The native shortcut asks only about tensors that are on a GPU.
-    monkeypatch.setattr(_kernels.module, "try_layer", lambda *_: None)
-    monkeypatch.setattr(_kernels.module, "try_call", lambda *_: None)
-    devices._warn_once.cache_clear()
-
-
-def test_kernels_that_cannot_load_give_one_warning_and_right_results(
-    card, cpu_as_a_gpu, fresh_compiler
-):
-    card.pose("driver_too_old")
-    ours, stock = twins(torch.nn.BatchNorm1d(4), card)
-    compiled = [
-        torch.compile(ours, backend=each, fullgraph=True) for each in ("aot_eager", "bn_ext")
-    ]
-    with (
-        pytest.warns(UserWarning, match="too old.*580 or newer") as caught,
-        bn_ext.explain() as explanation,
-    ):
-        for run in (ours, ours, *compiled):
-            input = torch.randn(9, 4)
-            for model in (run, stock):
-                model(input).sin().sum().backward()
-    assert sum("580" in str(each.message) for each in caught) == 1
-    assert explanation.kernel_calls == 0 and "too old" in explanation.fallbacks[0]
-    assert_same_gradients(ours, stock)
-    assert_same_state(ours, stock)

@@ -31,7 +31,7 @@ def forward(input, call, weight=None, bias=None, residual=None):
 def backward(input, call, statistics, gradient, needed, sums=None):
     """Of a call without weight, bias or residual."""
     return _kernels.module.backward(
-        input, None, None, None, call, statistics, gradient, needed, input.dtype, sums
+        input, None, None, None, call, statistics, gradient, needed, input.dtype, sums, False
     )
 
 
@@ -220,7 +220,7 @@ def check_dropout(
     oracle.assert_buffers(layer, expected.layer)
     assert_identical(_kernels.module.reapply(*operands, call, statistics), output)
     gradients = _kernels.module.backward(
-        *operands, call, statistics, placed(gradient), needed, parameter_dtype, None
+        *operands, call, statistics, placed(gradient), needed, parameter_dtype, None, False
     )
     for index, pair in enumerate(
         zip(itertools.compress(gradients, needed), exact_gradients, strict=True)
@@ -247,7 +247,7 @@ def test_random_calls(any_target, with_extras):
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
-def test_backward_in_phases_and_in_place(any_target, activation):
+def test_backward_in_phases(any_target, activation):
     input, gradient = any_target.randn(2, 131, 70)
     key = new_key(input.device)
     call = Call(activation=activation, training=True, dropout=0.3, dropout_key=key)
@@ -259,10 +259,6 @@ def test_backward_in_phases_and_in_place(any_target, activation):
     backward(input, call, statistics, gradient, (False,) * 4, sums)
     in_phases = backward(input, call, statistics, gradient, only_input, sums)[0]
     torch.testing.assert_close(in_phases, expected)
-
-    results = gradient, None, None, None, None
-    _kernels.module.backward_into(input, None, None, None, call, statistics, gradient, *results)
-    torch.testing.assert_close(gradient, expected)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 4, 0)])

@@ -48,7 +48,7 @@ def test_the_thread_count_changes_no_bit_under_dropout(cpu, set_threads, shape, 
         set_threads(threads)
         output, statistics = _kernels.module.forward(*arguments)
         gradients = _kernels.module.backward(
-            *arguments, statistics, gradient, needed, input.dtype, None
+            *arguments, statistics, gradient, needed, input.dtype, None, False
         )
         found.append([output, statistics, *gradients[:3]])
         assert all(map(torch.equal, found[-1], found[0]))

@@ -226,7 +226,8 @@ def test_the_recipe_for_masks_under_checkpointing(reentrant, tmp_path, monkeypat
     config = Wav2Vec2ConformerConfig(**sizes, intermediate_size=64, conv_dim=(16,) * 7, layerdrop=0)
     plain = Wav2Vec2ConformerModel(config)
     recipe.mask_the_norms(plain)
-    checkpointed = pickle.loads(pickle.dumps(plain))
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.encoder.layers = pickle.loads(pickle.dumps(plain.encoder.layers))
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     frames, lengths = torch.randn(2, 2, 20, 32), torch.tensor([[20, 7], [11, 20]])
     for model in (plain, checkpointed):
@@ -252,10 +253,22 @@ def folded_by_mmengine(model):
 def test_mmengine(tool, kind):
     (ours, stock), input = twins(kind(8)), images()
     torch.testing.assert_close(tool(ours.eval())(input), stock.eval()(input))
-    with pytest.raises(ValueError, match=r"would drop .*silu"):
-        tool(twins(kind(8), activation="silu")[0].eval())(input)
-    with pytest.raises(ValueError, match=r"bn_ext\.revert"):
-        tool(twins(kind(8))[0].bfloat16().eval())(input.bfloat16())
+    activated, half = (
+        twins(kind(8), activation="silu")[0].eval(),
+        twins(kind(8))[0].bfloat16().eval(),
+    )
+    for model, x, error in (
+        (activated, input, "would drop .*silu"),
+        (half, input.bfloat16(), r"bn_ext\.revert"),
+    ):
+        expected = model(x)
+        with pytest.raises(ValueError, match=error):
+            tool(
+                copy.deepcopy(model)[1] if tool is revert_sync_batchnorm else copy.deepcopy(model)
+            )(x)
+        # Inside a model it catches the error, logs it, and keeps the layer.
+        if tool is revert_sync_batchnorm:
+            assert torch.equal(tool(model)(x), expected)
 
 
 @pytest.mark.filterwarnings("ignore")

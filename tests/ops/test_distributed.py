@@ -183,7 +183,7 @@ WRAPPERS = {
     "ddp-compiled": lambda model, _: torch.compile(
         DistributedDataParallel(model), backend="aot_eager"
     ),
-    "ddp-target": lambda model, _: torch.compile(DistributedDataParallel(model), backend="bn_ext"),
+    "ddp-backend": lambda model, _: torch.compile(DistributedDataParallel(model), backend="bn_ext"),
     "fsdp": sharded,
     "fsdp1": lambda model, device: FullyShardedDataParallel(
         model, device_id=torch.device(device, 0) if device == "cuda" else torch.device(device)
@@ -202,7 +202,8 @@ def on_rank_trains(rank, target, wrapper, sync):
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (ours, theirs)]
     for batch in target.randn(3, 20, 4):
         own = batch.chunk(2)[rank]
-        with on_kernels():
+        # The compiler gets a small norm as PyTorch's operators.
+        with on_kernels(0 if wrapper == "ddp-compiled" and not sync else None):
             output = ours(own.clone())
             output.square().mean().backward()
         expected = theirs(batch if sync else own)
