@@ -37,7 +37,7 @@ def run(settings: Settings) -> Iterator[Row]:
             steps[name] = step(compiled, model, [input.requires_grad_()], gradient)
             with (
                 mock.patch.object(operators, "KERNEL_ELEMENTS", threshold),
-                torch.compiler.config.patch(cache_key_tag=name),
+                torch.compiler.config.patch(cache_key_tag=name),  # type: ignore[attr-defined]
                 bn_ext.explain() as seen,
             ):
                 steps[name]()

@@ -22,7 +22,7 @@ def new_statistics(input: Tensor, call: Call) -> Tensor:
     """An empty table of statistics. bn_ext/_C.pyi describes its groups."""
     groups = ghost_batch_count(input.shape[0], call)
     groups *= 2 if call.training and call.renorm is not None else 1
-    groups += call.activation is not None or not call.training
+    groups += int(call.activation is not None or not call.training)
     return input.new_empty(groups, 3, input.shape[call.channel_dim], dtype=torch.float64)
 
 

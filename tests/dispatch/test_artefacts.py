@@ -125,7 +125,7 @@ def test_lengths_out_of_range_raise_on_every_route(fresh_compiler, way):
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", ["script", "trace"])
-def test_torchscript_raises_until_the_model_is_reverted(way):
+def test_torchscript_raises_until_the_model_is_reverted(best_cpu, way):
     model, input = randomized(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())).eval(), torch.randn(6, 4)
     tool = torch.jit.script if way == "script" else lambda each: torch.jit.trace(each, input)
     with pytest.raises(RuntimeError, match=r"bn_ext\.revert"):

@@ -252,6 +252,7 @@ def on_rank_holds_dtensors(rank, target):
     torch.testing.assert_close(ours.running_var.full_tensor(), stock.running_var)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="stock has no sharding rule for it")
 def test_dtensor(ranks, path):
     ranks[2].run(on_rank_holds_dtensors, path)
 
