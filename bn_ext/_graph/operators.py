@@ -29,7 +29,7 @@ ALONE = None, 1, None
 
 # On the CPU, the kernels repay the cost of calling them from this many elements on.
 # docs/performance.md has the measurement.
-KERNEL_ELEMENTS = 1 << 18
+KERNEL_ELEMENTS = 1 << 17
 
 
 def _decompose(input: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
