@@ -49,12 +49,20 @@ def _checkpointed(module: nn.Module, **options: Any) -> nn.Module:
     return module
 
 
+def _out_of_place(model: nn.Module) -> nn.Module:
+    """Selective checkpointing raises if an activation overwrites a result that it keeps."""
+    for module in model.modules():
+        if getattr(module, "inplace", False):
+            vars(module)["inplace"] = False
+    return model
+
+
 def _peers(task: Task) -> dict[str, Trainer]:
     """PyTorch's own ways to hold less."""
     selection = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
     peers = {
         "checkpoint": Trainer(_checkpointed(task.stock()), task),
-        "selective": Trainer(_checkpointed(task.stock(), context_fn=selection), task),
+        "selective": Trainer(_checkpointed(_out_of_place(task.stock()), context_fn=selection), task),
     }
     if task.settings.compile:
         # With stock's random numbers, so that the losses can be compared.
