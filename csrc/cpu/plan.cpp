@@ -37,7 +37,7 @@ constexpr Index kSlabElements = 96 << 10;
 // A row whose cache lines two threads both write costs as much as merging this many channels.
 constexpr Index kContestedChannels = 16;
 // This many rows repay computing their coefficients once in each thread.
-constexpr Index kSharedRows = 192;
+constexpr Index kSharedRows = 32;
 // An input this large may still be in the last-level cache.
 constexpr Index kCachedBytes = 16 << 20;
 
@@ -320,7 +320,9 @@ Plan make_plan(const Problem& problem, int lanes, int max_threads, Index cache_b
   }
   plan.strip_channels = int(strip_channels);
   plan.strips = ceil_div(problem.channels, strip_channels);
-  const bool prefers_slabs = plan.threads > 1 && tiler.shares_rows();
+  // With nothing to reduce, planes too are shared by samples, as the next operator will share them.
+  const bool is_planar_apply = plan.layout == Layout::kPlanes && !problem.reduces();
+  const bool prefers_slabs = plan.threads > 1 && (tiler.shares_rows() || is_planar_apply);
   plan.whole_strips = plan.slabs == 1 || (!prefers_slabs && shares_evenly(units(), plan.threads));
   plan.streams_output =
       outgrows_cache(problem, cache_bytes) && tiler.writes_long_runs(plan.apply, strip_channels);
