@@ -62,7 +62,9 @@ def _peers(task: Task) -> dict[str, Trainer]:
     selection = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
     peers = {
         "checkpoint": Trainer(_checkpointed(task.stock()), task),
-        "selective": Trainer(_checkpointed(_out_of_place(task.stock()), context_fn=selection), task),
+        "selective": Trainer(
+            _checkpointed(_out_of_place(task.stock()), context_fn=selection), task
+        ),
     }
     if task.settings.compile:
         # With stock's random numbers, so that the losses can be compared.
