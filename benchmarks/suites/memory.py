@@ -19,7 +19,15 @@ from benchmarks.harness.timing import compete
 from benchmarks.harness.training import Task, Trainer, loss_gap
 from benchmarks.models.catalog import MODELS
 
-_MODELS = ("deep MLP", "PointNet", "resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0")
+_MODELS = (
+    "deep MLP",
+    "PointNet",
+    "resnet18",
+    "resnet50",
+    "mobilenet_v2",
+    "efficientnet_b0",
+    "shufflenet_v2_x1_0",
+)
 # What selective checkpointing keeps. It recomputes the rest, much as save_memory does.
 _COSTLY = [getattr(torch.ops.aten, name).default for name in ("convolution", "addmm", "mm")]
 # The share of its usual memory that Inductor may hold for backward.
