@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import bn_ext
-from tests.support.parity import assert_identical, step_bits
+from tests.support.parity import assert_identical, check_repeats_beyond_the_cache, step_bits
 from tests.support.targets import on_kernels
 
 
@@ -115,15 +115,8 @@ def test_an_output_too_large_for_the_cache(cpu, set_threads, shape, dtype):
     """It is written with other instructions. Repeats of a piece have that piece's results."""
     set_threads(2)
     piece, gradient = torch.randn(2, *shape).to(dtype)
-    repeats = [(48 << 20) // piece.nbytes] + [1] * (len(shape) - 1)
     layer = bn_ext.BatchNorm1d(shape[1], activation="silu", dtype=dtype)
-    with on_kernels(4):
-        expected = step_bits(layer, piece, gradient)
-        found = step_bits(layer, piece.repeat(repeats), gradient.repeat(repeats))
-    for whole, own in zip(found[:2], expected[:2], strict=True):
-        pieces = whole.view(-1, *shape)
-        assert (pieces == pieces[0]).all()
-        torch.testing.assert_close(pieces[0], own)
+    check_repeats_beyond_the_cache(layer, piece, gradient)
 
 
 ADVISED = """

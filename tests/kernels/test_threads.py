@@ -14,7 +14,12 @@ import bn_ext
 from bn_ext import _kernels
 from bn_ext._spec.call import Call
 from tests.support.layouts import LAYOUTS
-from tests.support.parity import assert_identical, randomized, step_bits
+from tests.support.parity import (
+    assert_identical,
+    check_repeats_beyond_the_cache,
+    randomized,
+    step_bits,
+)
 from tests.support.targets import on_kernels
 
 SHAPES = [(4096, 400), (64, 5000), (70_000, 3), (300, 100, 3), (8, 37, 700), (2, 1, 200_000)]
@@ -71,15 +76,8 @@ def test_threads_stream_long_runs_of_planes(cpu, set_threads, shape, training, d
     """Repeats of a piece, which outgrow the cache, have that piece's results."""
     set_threads(2)
     piece, gradient = torch.randn(2, *shape).to(dtype)
-    repeats = (48 << 20) // piece.nbytes, 1, 1
     layer = randomized(bn_ext.BatchNorm1d(shape[1], activation="silu")).train(training)
-    with on_kernels(4):
-        expected = step_bits(layer, piece, gradient)
-        found = step_bits(layer, piece.repeat(repeats), gradient.repeat(repeats))
-    for whole, own in zip(found[:2], expected[:2], strict=True):
-        pieces = whole.view(-1, *shape)
-        assert (pieces == pieces[0]).all()
-        torch.testing.assert_close(pieces[0], own)
+    check_repeats_beyond_the_cache(layer, piece, gradient)
 
 
 def test_calls_from_several_python_threads(path):

@@ -175,3 +175,15 @@ def fused_activations():
 
     with mock.patch.object(_kernels.module, "forward", spy):
         yield found
+
+
+def check_repeats_beyond_the_cache(layer, piece, gradient):
+    """Checks that 48 MB of repeats of `piece` each have that piece's output and gradient."""
+    repeats = [(48 << 20) // piece.nbytes] + [1] * (piece.dim() - 1)
+    with on_kernels(4):
+        expected = step_bits(layer, piece, gradient)
+        found = step_bits(layer, piece.repeat(repeats), gradient.repeat(repeats))
+    for whole, own in zip(found[:2], expected[:2], strict=True):
+        pieces = whole.view(-1, *piece.shape)
+        assert (pieces == pieces[0]).all()
+        torch.testing.assert_close(pieces[0], own)
