@@ -6,6 +6,7 @@ import torch
 from bn_ext._graph import operators
 from tests.support.targets import CARDS, INSTRUCTION_SETS, Target
 
+# Each of these fixtures runs a test once on each of its targets.
 FIXTURES = {
     # The parity suite.
     "target": (*INSTRUCTION_SETS, "sim-tiny", "sim-h100", "cuda"),
@@ -54,39 +55,9 @@ def _activated(request):
         yield target
 
 
-@pytest.fixture(params=FIXTURES["target"])
-def target(request):
-    yield from _activated(request)
-
-
-@pytest.fixture(params=FIXTURES["path"])
-def path(request):
-    yield from _activated(request)
-
-
-@pytest.fixture(params=FIXTURES["any_target"])
-def any_target(request):
-    yield from _activated(request)
-
-
-@pytest.fixture(params=FIXTURES["cpu"])
-def cpu(request):
-    yield from _activated(request)
-
-
-@pytest.fixture(params=FIXTURES["best_cpu"])
-def best_cpu(request):
-    yield from _activated(request)
-
-
-@pytest.fixture(params=FIXTURES["card"])
-def card(request):
-    yield from _activated(request)
-
-
-@pytest.fixture(params=FIXTURES["gpu"])
-def gpu(request):
-    yield from _activated(request)
+# pytest finds fixtures among the module's names.
+for _name, _targets in FIXTURES.items():
+    globals()[_name] = pytest.fixture(_activated, name=_name, params=_targets)
 
 
 @pytest.fixture(autouse=True)

@@ -119,10 +119,14 @@ def test_an_output_too_large_for_the_cache(cpu, set_threads, shape, dtype):
     check_repeats_beyond_the_cache(layer, piece, gradient)
 
 
+# Others in the process may ask for huge pages too, so only the output's own mapping counts.
 ADVISED = """
-import torch, bn_ext
+import re, torch, bn_ext
 output = bn_ext.BatchNorm1d(256)(torch.randn(40_000, 256))
-print(any("hg" in line.split() for line in open("/proc/self/smaps") if line.startswith("VmFlags")))
+middle, maps = output[20_000].data_ptr(), open("/proc/self/smaps").read()
+for start, end, flags in re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", maps, re.M | re.S):
+    if int(start, 16) <= middle < int(end, 16):
+        print("hg" in flags.split())
 """
 
 
