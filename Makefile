@@ -14,6 +14,10 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 endif
 
+# Packages are installed without bytecode. If Python may not keep it either, each process that a test
+# starts compiles torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 PY := $(abspath $(VENV))/bin/python
 PYTEST := -m pytest -q -n auto --maxprocesses 8
 # .venv builds in build/, and .venv-name in build/name/.
